@@ -1,0 +1,1 @@
+"""Commands: the only place that wires producers, streams and sinks together."""

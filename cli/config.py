@@ -1,0 +1,70 @@
+"""Loads the settings: flags, then `RANKWATCH_*` variables, then a TOML file."""
+
+import difflib
+import logging
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+import msgspec
+
+from rankwatch.errors import SettingsError
+from rankwatch.settings import Settings
+
+_PREFIX = "RANKWATCH_"
+_NOT_SETTINGS = {"config"}
+# Kubernetes sets these in every pod of a namespace that has a Service named rankwatch-something.
+_SERVICE_LINK = re.compile(r"(^|_)(service_host|service_port(_\w+)?|port(_\d+_\w+)?)$")
+
+
+def load(**flags: object) -> Settings:
+    """The settings of the running command. Flags that are None were not given."""
+    context = click.get_current_context(silent=True)
+    path = context.find_root().params.get("config") if context else None
+    settings = resolve(flags, os.environ, path or os.environ.get("RANKWATCH_CONFIG"))
+    logging.getLogger("rankwatch").setLevel(settings.log_level.upper())
+    return settings
+
+
+def resolve(flags: Mapping[str, object], environ: Mapping[str, str], path: str | None) -> Settings:
+    values: dict[str, object] = {}
+    origins: dict[str, str] = {}
+    for key, value in (_read(path) if path else {}).items():
+        values[key], origins[key] = value, f"{key} in {path}"
+    for name, value in environ.items():
+        key = name.removeprefix(_PREFIX).lower()
+        if name.startswith(_PREFIX) and value and _is_ours(key):
+            values[key], origins[key] = value, name
+    for key, value in flags.items():
+        if value is not None:
+            values[key], origins[key] = value, f"--{key.replace('_', '-')}"
+    for key in sorted(values.keys() - Settings.__struct_fields__):
+        close = difflib.get_close_matches(key.lower(), Settings.__struct_fields__, n=1)
+        remedy = f"did you mean {close[0]}?" if close else "see docs/settings.md"
+        raise SettingsError(f"unknown setting {origins[key]}: {remedy}")
+    try:
+        return msgspec.convert(values, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        reason, _, where = str(error).partition(" - at `$.")
+        key = re.split(r"\W", where)[0]
+        raise SettingsError(f"{origins.get(key, 'settings')}: {reason}") from None
+
+
+def _is_ours(key: str) -> bool:
+    if key in Settings.__struct_fields__:
+        return True
+    return key not in _NOT_SETTINGS and not _SERVICE_LINK.search(key)
+
+
+def _read(path: str) -> dict[str, object]:
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"cannot read the settings file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8: save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from None

@@ -1,0 +1,58 @@
+"""What a producer publishes on the events topic."""
+
+import msgspec
+
+from rankwatch.events import Count, Event, Meta
+
+
+class Chunk(msgspec.Struct, omit_defaults=True):
+    """Consecutive events of one process from one file. With no events it is a heartbeat."""
+
+    meta: Meta
+    file: str
+    """Identifies the file's content: equal for every tailer that reads it, and across restarts."""
+    first: Count
+    """How many events of this process the file holds before these. Repeats are dropped by it."""
+    events: list[Event] = []
+    standing: list[Event] = []
+    """Groups, open begins and the exit from before `first`, resent for a worker that lost them."""
+    idle_ns: Count = 0
+    """How long the producer has been at the end of the file since this process's last event."""
+    behind: bool = False
+    """The file holds more than has been read."""
+    age_ns: Count = 0
+    """How long ago the file was last written."""
+
+
+class Skips(msgspec.Struct):
+    """Lines of one file that could not be used, counted from its start."""
+
+    file: str
+    lines: Count
+    problems: list[str] = []
+    """The first few, as `path:line: reason`."""
+
+
+class Origin(msgspec.Struct, omit_defaults=True, frozen=True):
+    """Where a producer runs, as far as it was told."""
+
+    node: str | None = None
+    pod: str | None = None
+    namespace: str | None = None
+
+
+class Batch(msgspec.Struct, omit_defaults=True):
+    """News of one job on one host. A producer sends at least one a second while it lives."""
+
+    job: str
+    host: str
+    """The traced processes' host, which need not be the producer's."""
+    chunks: list[Chunk] = []
+    skips: list[Skips] = []
+    origin: Origin = Origin()
+    goodbye: bool = False
+    """The producer was told to stop, as it is when its pod is deleted."""
+
+    @property
+    def key(self) -> bytes:
+        return f"{self.job}\0{self.host}".encode()

@@ -1,0 +1,63 @@
+"""Incidents, and the changes to them that sinks hear of."""
+
+from typing import Literal
+
+import msgspec
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+"""In rising order."""
+
+
+class Wait(msgspec.Struct):
+    """One link in the chain of waits: `ranks` wait in `call` for `waits_for`."""
+
+    ranks: list[int]
+    call: str
+    waits_for: list[int]
+
+
+class Incident(msgspec.Struct, kw_only=True):
+    """One fault of one job. Its fields are the JSON keys; all text may come from traces."""
+
+    id: str
+    job: str
+    attempt: int
+    kind: str
+    cause: str | None = None
+    severity: Severity
+    culprits: list[int] = []
+    hosts: list[str] = []
+    waiting: list[int] = []
+    started_ns: int
+    detected_ns: int
+    resolved_ns: int | None = None
+    outcome: str | None = None
+    """Once resolved: `recovered`, `restarted` or `stopped`."""
+    gpu_seconds_lost: float = 0.0
+    summary: str
+    evidence: list[str] = []
+    advice: str = ""
+    chain: list[Wait] = []
+    """From the outermost waiting ranks to the root."""
+    pods: list[str] = []
+    devices: list[str] = []
+    namespace: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.resolved_ns is None
+
+
+class Change(msgspec.Struct):
+    """An incident opened, rose in severity, changed its kind or culprits, or resolved."""
+
+    event: Literal["open", "escalate", "update", "resolve"]
+    incident: Incident
+    revision: int
+    """Counts the incident's changes from 1. With the incident's id, it identifies the change."""
+    announce: bool
+    """Whether people should hear of it: not for `info`, and not for history.
+
+    An incident's first announced change is always an `open`.
+    """

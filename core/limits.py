@@ -1,0 +1,26 @@
+"""Fixed bounds on input and state. Whatever passes one is counted and reported."""
+
+MAX_LINE_BYTES = 1 << 20
+MAX_NAME_CHARS = 256
+MAX_WORLD = 1 << 20
+MAX_MESSAGE_BYTES = 900_000  # Under the 1 MB that a stock Kafka broker accepts.
+MAX_UNPACKED_MESSAGE_BYTES = 32 << 20
+MAX_UNPACKED_SNAPSHOT_BYTES = 2 << 30
+
+# Per process.
+MAX_OPEN_SPANS = 8192
+MAX_GROUPS = 1024
+MAX_LANES = 4096
+MAX_OPERATIONS = 128
+MAX_FILES = 64
+
+# Per job.
+MAX_PROCESSES_PER_HOST = 32_768
+MAX_JOB_GROUPS = 1 << 18
+MAX_JOB_MEMBERSHIPS = 1 << 24
+MAX_INCIDENTS = 100
+MAX_PROBLEMS = 10
+
+# Per Kafka partition.
+MAX_JOBS = 10_000
+MAX_HOSTS = 100_000

@@ -1,0 +1,35 @@
+"""What the stream stages need from a sink, so that neither imports the other."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from rankwatch.incidents import Change
+from rankwatch.status import JobReport
+
+
+class FencedError(Exception):
+    """Another worker has claimed the partition since we did."""
+
+
+class Lease(Protocol):
+    """The right to write one partition's state, until another worker claims it.
+
+    Methods raise ServiceError while the store is unreachable, and FencedError once the lease is
+    lost. A store that was wiped knows no other owner, so the lease holds.
+    """
+
+    snapshot: bytes | None
+    """The state last saved, if any."""
+    next_offset: int | None
+    """The first message that the snapshot does not include."""
+
+    async def save(self, snapshot: bytes, next_offset: int, changes: Sequence[Change] = ()) -> None:
+        """Store the state and queue `changes` for the notifiers, all or nothing."""
+
+    async def publish(self, reports: Sequence[JobReport]) -> None:
+        """Make `reports` what `status` shows."""
+
+
+class StateStore(Protocol):
+    async def claim(self, stage: str, partition: int) -> Lease:
+        """Take over a partition of the `join` or `detect` stage, fencing its former owner."""

@@ -1,0 +1,43 @@
+"""Every setting. The field `slack_webhook` is the variable `RANKWATCH_SLACK_WEBHOOK`."""
+
+from typing import Annotated
+
+import msgspec
+
+from rankwatch.rules import Rules, Seconds
+
+Prefix = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
+
+
+class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    # Services
+    kafka: str | None = None
+    redis: str | None = None
+    prefix: Prefix = "rankwatch"
+    partitions: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 8
+    replication: Annotated[int, msgspec.Meta(ge=1, le=16)] | None = None
+    log_level: Annotated[str, msgspec.Meta(pattern=r"(?i)^(debug|info|warning|error)\Z")] = "info"
+
+    # Producer
+    job: str | None = None
+    node: str | None = None
+    state_dir: str | None = None
+    poll_s: Seconds = 0.25
+
+    # Worker
+    snapshot_s: Seconds = 5
+    retention_s: Seconds = 7 * 86400
+
+    # Notifiers
+    slack_webhook: str | None = None
+
+    def __repr__(self) -> str:
+        return "Settings(...)"  # Some fields are secrets, and a repr ends up in logs.
+
+    @property
+    def events_topic(self) -> str:
+        return f"{self.prefix}.events"
+
+    @property
+    def windows_topic(self) -> str:
+        return f"{self.prefix}.windows"

@@ -1,0 +1,94 @@
+"""The state of jobs and ranks, as `analyze`, `status` and the API show it."""
+
+import msgspec
+
+from rankwatch.incidents import Incident
+
+STATUS_VERSION = 1
+
+JOB_STATES = (
+    "hung",
+    "failed",
+    "no_signal",
+    "degraded",
+    "starting",
+    "running",
+    "stopped",
+    "finished",
+)
+"""Most urgent first."""
+
+
+class Operation(msgspec.Struct):
+    """Closed spans of one name, over all ranks."""
+
+    name: str
+    count: int
+    total_ns: int
+    longest_ns: int
+
+
+class Source(msgspec.Struct):
+    """One trace format that feeds a job."""
+
+    name: str
+    ranks: int
+    cannot: list[str] = []
+    """Kinds of incident that this source alone cannot show."""
+
+
+class RankStatus(msgspec.Struct, kw_only=True, gc=False):
+    rank: int | None
+    host: str
+    """The node where the producer names one, otherwise the host in the trace."""
+    pod: str | None = None
+    device: str | None = None
+    state: str
+    """`culprit`, `waiting`, `running`, `starting`, `unobserved`, `exited` or `failed`."""
+    doing: str = ""
+    """Such as `all_reduce #137 of group world for 5.2 s`; empty while all is well."""
+    step: int | None = None
+    own_ns: int | None = None
+    """Time outside communication in a recent step."""
+    wait_ns: int | None = None
+    excess: float | None = None
+    """Own time beyond that of ranks in the same role, as a share of the step."""
+    spans: int = 0
+
+
+class JobStatus(msgspec.Struct, kw_only=True):
+    """A job's latest attempt. Counts and incidents cover all attempts."""
+
+    job: str
+    attempt: int
+    state: str
+    world: int
+    ranks_seen: int
+    spans: int
+    open_spans: int
+    skipped_lines: int
+    incidents: list[Incident] = []
+    """Oldest first."""
+    summary: str = ""
+    """The verdict in a sentence."""
+    namespace: str | None = None
+    step: int | None = None
+    step_ns: int | None = None
+    stall_ns: int = 0
+    """The wait that now counts as a stall."""
+    lost_records: int = 0
+    dropped_records: int = 0
+    problems: list[str] = []
+    """The first few skipped lines, as `path:line: reason`."""
+    operations: list[Operation] = []
+    """Most time first."""
+    sources: list[Source] = []
+    updated_ns: int = 0
+    """The worker's clock when live, trace time in a replay."""
+
+
+class JobReport(msgspec.Struct):
+    """A job's status with its ranks, which are stored apart because there may be very many."""
+
+    status: JobStatus
+    ranks: list[RankStatus]

@@ -1,0 +1,143 @@
+"""What the join stage publishes on the windows topic.
+
+A window describes a process whole, so a repeated or lost one corrupts nothing. All of a window's
+times are on the clock of that process's host.
+"""
+
+import msgspec
+
+from rankwatch.batches import Origin, Skips
+from rankwatch.events import Begin, Exit, Meta
+from rankwatch.ranks import RankItem
+
+Signature = tuple[str, int | None, str | None]
+"""Operation, bytes and type of a collective. None where unknown or free to differ."""
+
+
+class Lane(msgspec.Struct, array_like=True, gc=False):
+    """One sequence of calls: a group's collectives, or the sends to or receives from one peer."""
+
+    op: str
+    """`coll`, `send` or `recv`."""
+    name: str
+    """The group's name, which may be empty for sends and receives."""
+    digest: str
+    """Identifies a group of collectives; empty where its members were not declared."""
+    peer: int | None
+    entered: int
+    """The number of calls begun: one more than the highest sequence number."""
+    done: int
+    calls: list[Signature] = []
+    """The newest signatures. The last has sequence number `entered - 1`."""
+
+
+class Mark(msgspec.Struct, array_like=True, gc=False):
+    """One step, or one repeat of the call pattern in a job without step spans."""
+
+    index: int
+    end_ns: int
+    wall_ns: int
+    wait_ns: int
+    """Time inside communication, overlapping calls counted once. The rest is own time."""
+    longest_own_ns: int
+    longest_wait_ns: int
+    lane_waits: list[int]
+    """Time in each of the window's lanes."""
+    lane_calls: list[int]
+    upstream: int | None
+    """The peer, if the first point-to-point call was a receive: the pipeline stage before."""
+    data_ns: int
+    """Time in the `data` phase."""
+    excused: bool
+    """It held a phase, such as a checkpoint, that makes it unlike other steps."""
+    lossy: bool
+    """Too many of its records were lost to trust its times."""
+
+    @property
+    def own_ns(self) -> int:
+        return self.wall_ns - self.wait_ns
+
+
+class OpenCall(msgspec.Struct, array_like=True, gc=False):
+    """The oldest unfinished call of a lane."""
+
+    lane: int
+    """Index into the window's lanes."""
+    begin: Begin
+    passed: bool
+    """A later call has finished: this one runs in the background, or its end was lost."""
+    error: str | None = None
+    """The call failed, and none has succeeded since."""
+
+
+class Window(msgspec.Struct, omit_defaults=True, gc=False):
+    """The state of one process."""
+
+    meta: Meta
+    now_ns: int
+    """The last record's time, plus the time that the producer has since found nothing new."""
+    last_ns: int
+    progress_ns: int
+    """When a span last began or ended."""
+    spans: int = 0
+    open_spans: int = 0
+    lanes: list[Lane] = []
+    calls: list[OpenCall] = []
+    """Oldest first."""
+    phases: list[Begin] = []
+    """Open phases and opaque spans, outermost first."""
+    marks: list[Mark] = []
+    """Those that closed since the window before."""
+    repeats: int = 0
+    """Marks closed since the process began."""
+    stepless: bool = False
+    """The marks are repeats of the call pattern."""
+    step: int | None = None
+    place: str = ""
+    """Where in the program the process is; equal each time it passes there."""
+    excused_ns: int = 0
+    """When an excused phase last ended."""
+    operations: dict[str, tuple[int, int, int]] = {}
+    """Count, total and longest time, by span name."""
+    heartbeat_ns: int = 0
+    """The usual time between heartbeats; 0 for a process that writes none."""
+    enqueues: bool = False
+    """Calls are enqueued ahead of the device, which runs them in order."""
+    reached: int | None = None
+    """The id of the newest call that the device has started, if known to be current."""
+    unseen_begin: bool = False
+    """The process has begun a span whose record was lost, so its position is unknown."""
+    exit: Exit | None = None
+    off: str | None = None
+    behind: bool = False
+    age_ns: int = 0
+    lost: int = 0
+    """Records that never arrived or found no partner."""
+    dropped: int = 0
+    """Records over a limit."""
+
+    @property
+    def quiet_ns(self) -> int:
+        return self.now_ns - self.progress_ns
+
+
+class Windows(msgspec.Struct, tag="windows", omit_defaults=True):
+    """The processes of one job on one host."""
+
+    job: str
+    host: str
+    windows: list[Window] = []
+    groups: dict[str, list[RankItem]] = {}
+    """Members by digest: sent when new, and again from time to time."""
+    skips: list[Skips] = []
+    origin: Origin = Origin()
+    goodbye: bool = False
+    partition: int = 0
+    """The partition of the events topic that carries this host."""
+
+
+class Pulse(msgspec.Struct, tag="pulse"):
+    """A join worker is alive. Sent every second to each partition of the windows topic."""
+
+    caught_up: list[int]
+    """The partitions of the events topic that it has read to their end."""

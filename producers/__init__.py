@@ -1,0 +1,1 @@
+"""Producers: they turn trace files into batches of core events."""

@@ -1,0 +1,1 @@
+"""One module per trace format. Each turns its records into core events."""

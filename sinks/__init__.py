@@ -1,0 +1,1 @@
+"""Sinks: job state in Redis, and the notifiers."""

@@ -1,0 +1,1 @@
+"""Stream stages: join, windows, detectors, incidents, and the Faust agents that carry them."""
