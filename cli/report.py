@@ -1,0 +1,183 @@
+"""The report on one job, and the list of many, as `analyze` and `status` print them."""
+
+import heapq
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from rankwatch.cli.terminal import Screen, print_incident, text
+from rankwatch.incidents import SEVERITIES, Incident
+from rankwatch.status import JobReport, JobStatus, Operation, RankStatus
+from rankwatch.units import counted, duration
+
+MOST_RANKS = 16
+_MOST_OPERATIONS = 12
+_MOST_RESOLVED = 10
+_RESOLVED_IN_FULL = 3
+
+_JOB_STYLES = {
+    "hung": "bold red",
+    "failed": "bold red",
+    "no_signal": "bold yellow",
+    "degraded": "bold yellow",
+    "running": "bold green",
+    "finished": "bold green",
+}
+# In the order of the table; other states follow.
+_RANK_STYLES = {"culprit": "bold red", "failed": "red", "unobserved": "dim", "waiting": "yellow"}
+_RANK_ORDER = {state: place for place, state in enumerate(_RANK_STYLES)}
+
+
+def print_reports(reports: Sequence[JobReport]) -> None:
+    screen = Screen()
+    if len(reports) > 1:
+        print_jobs(screen, [report.status for report in reports])
+    for report in reports:
+        if len(reports) > 1:
+            screen.blank()
+        print_job(screen, report.status, _notable(report.ranks), len(report.ranks))
+
+
+def print_jobs(screen: Screen, jobs: Sequence[JobStatus]) -> None:
+    rows = [
+        (text(job.job), _state(job), text(_seen(job)), _number(job.step), text(job.summary))
+        for job in jobs
+    ]
+    screen.table(("Job", "State", ">Ranks", ">Step", "Verdict"), rows)
+
+
+def print_job(screen: Screen, job: JobStatus, ranks: Sequence[RankStatus], total: int) -> None:
+    """`ranks` are those worth showing, of `total`."""
+    screen.line(Text.assemble(text(f"Job {job.job}", "bold"), ": ", _state(job)))
+    if not any(incident.summary == job.summary for incident in job.incidents if incident.is_open):
+        screen.line(text(job.summary))
+    screen.line(text(_facts(job), "dim"))
+    _print_incidents(screen, job.incidents)
+    _print_ranks(screen, ranks, total)
+    _print_operations(screen, job.operations)
+    _print_gaps(screen, job)
+
+
+def _state(job: JobStatus) -> Text:
+    return text(job.state.replace("_", " "), _JOB_STYLES.get(job.state, "bold"))
+
+
+def _seen(job: JobStatus) -> str:
+    return (
+        f"{job.ranks_seen:,} of {job.world:,}"
+        if job.ranks_seen < job.world
+        else f"{job.ranks_seen:,}"
+    )
+
+
+def _facts(job: JobStatus) -> str:
+    facts = [f"{_seen(job)} rank{'' if _seen(job) == '1' else 's'}"]
+    if job.attempt:
+        facts.append(f"attempt {job.attempt}")
+    if job.step is not None:
+        facts.append(f"step {job.step:,}")
+    if job.step_ns:
+        facts.append(f"{duration(job.step_ns)} a step")
+    facts.append(
+        counted(job.spans, "span") + (f" and {job.open_spans:,} open" if job.open_spans else "")
+    )
+    facts.append(counted(len(job.incidents), "incident") if job.incidents else "no incident")
+    return ", ".join(facts)
+
+
+def _print_incidents(screen: Screen, incidents: Sequence[Incident]) -> None:
+    newest_first = incidents[::-1]
+    current = [incident for incident in newest_first if incident.is_open]
+    resolved = [incident for incident in newest_first if not incident.is_open]
+    for incident in sorted(current, key=lambda i: -SEVERITIES.index(i.severity)):
+        screen.blank()
+        print_incident(screen, incident)
+    for place, incident in enumerate(resolved[:_MOST_RESOLVED]):
+        if place <= _RESOLVED_IN_FULL:
+            screen.blank()
+        print_incident(screen, incident, details=place < _RESOLVED_IN_FULL)
+    _print_more(screen, len(resolved) - _MOST_RESOLVED, "earlier incident", "; --json lists them")
+
+
+def _notable(ranks: Sequence[RankStatus]) -> list[RankStatus]:
+    """The ranks to show: those in trouble, then those with the most excess own time."""
+    return heapq.nsmallest(MOST_RANKS, ranks, key=lambda r: (_urgency(r), -(r.excess or 0)))
+
+
+def _urgency(rank: RankStatus) -> int:
+    return _RANK_ORDER.get(rank.state, len(_RANK_ORDER))
+
+
+def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> None:
+    if not ranks:
+        return
+    rows = [
+        (
+            _number(rank.rank) or text("?"),
+            text(rank.host),
+            text(rank.state, _RANK_STYLES.get(rank.state, "")),
+            _number(rank.step),
+            _time(rank.own_ns),
+            _time(rank.wait_ns),
+            text("" if rank.excess is None else f"{rank.excess:+z.0%}"),
+            text(rank.doing),
+        )
+        for rank in sorted(ranks, key=lambda r: (_urgency(r), r.rank is None, r.rank or 0))
+    ]
+    screen.blank()
+    screen.table((">Rank", "Host", "State", ">Step", ">Own", ">Wait", ">Excess", "Doing"), rows)
+    _print_more(screen, total - len(ranks), "more rank")
+
+
+def _print_operations(screen: Screen, operations: Sequence[Operation]) -> None:
+    if not operations:
+        return
+    rows = [
+        (
+            text(operation.name),
+            text(f"{operation.count:,}"),
+            _time(operation.total_ns),
+            _time(operation.total_ns // max(operation.count, 1)),
+            _time(operation.longest_ns),
+        )
+        for operation in operations[:_MOST_OPERATIONS]
+    ]
+    screen.blank()
+    screen.table(("Operation", ">Count", ">Total", ">Mean", ">Longest"), rows)
+    _print_more(screen, len(operations) - len(rows), "more operation", "; --json lists them")
+
+
+def _print_gaps(screen: Screen, job: JobStatus) -> None:
+    """What the verdict could not take into account."""
+    gaps = [
+        f"{source.name} traces alone cannot show: {', '.join(source.cannot)}."
+        for source in job.sources
+        if source.cannot
+    ]
+    if job.lost_records:
+        gaps.append(f"{counted(job.lost_records, 'record')} never arrived or found no partner.")
+    if job.dropped_records:
+        gaps.append(f"Dropped {counted(job.dropped_records, 'record')} over a limit.")
+    if job.skipped_lines:
+        gaps.append(f"Skipped {counted(job.skipped_lines, 'line')}{':' if job.problems else '.'}")
+    if gaps or job.problems:
+        screen.blank()
+    for gap in gaps:
+        screen.line(text(gap, "yellow"))
+    for problem in job.problems:
+        screen.unbroken(text(f"  {problem}"))
+    if job.problems:
+        _print_more(screen, job.skipped_lines - len(job.problems), "more line")
+
+
+def _print_more(screen: Screen, hidden: int, noun: str, hint: str = "") -> None:
+    if hidden > 0:
+        screen.line(text(f"... and {counted(hidden, noun)}{hint}", "dim"))
+
+
+def _number(value: int | None) -> Text:
+    return text("" if value is None else str(value))
+
+
+def _time(ns: int | None) -> Text:
+    return text("" if ns is None else duration(ns))
