@@ -1,0 +1,110 @@
+"""One Apache Kafka node, broker and controller, from Kafka's own jars."""
+
+import base64
+import os
+import shutil
+import subprocess
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from scripts import fetch
+from scripts.localservices.server import HOST, Server, ServiceError, free_port
+
+VERSION = "4.3.1"
+
+# Quick start and little CPU matter more here than peak throughput.
+JVM_OPTIONS = (
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-Xms128m",
+    "-Xmx512m",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+)
+
+SINGLE_NODE = {
+    "process.roles": "broker,controller",
+    "node.id": "1",
+    "controller.listener.names": "CONTROLLER",
+    "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,"
+    "SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL",
+    "auto.create.topics.enable": "false",
+    "offsets.topic.num.partitions": "1",
+    "offsets.topic.replication.factor": "1",
+    "transaction.state.log.num.partitions": "1",
+    "transaction.state.log.replication.factor": "1",
+    "transaction.state.log.min.isr": "1",
+    "group.initial.rebalance.delay.ms": "0",
+    "group.min.session.timeout.ms": "500",
+    "log.cleaner.dedupe.buffer.size": str(4 << 20),
+    "num.network.threads": "2",
+    "num.io.threads": "2",
+    "background.threads": "2",
+}
+
+
+class Kafka(Server):
+    """`address` is a plaintext listener. The options are read at each start.
+
+    `listeners` adds ports by protocol, as in `{"SASL_SSL": free_port()}`. `properties` override
+    server.properties. `format_arguments` go to the storage formatter, as `--add-scram` must.
+    """
+
+    name = "kafka"
+    ready_line = "Kafka Server started"
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        *,
+        listeners: Mapping[str, int] | None = None,
+        properties: Mapping[str, str] | None = None,
+        format_arguments: Sequence[str] = (),
+    ) -> None:
+        super().__init__(folder)
+        self.controller_port = free_port()
+        self.listeners = {"PLAINTEXT": self.port, **(listeners or {})}
+        self.properties = dict(properties or {})
+        self.format_arguments = list(format_arguments)
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.port}"
+
+    def _prepare(self) -> list[str]:
+        jars = fetch.cached(f"kafka-{VERSION}", _fetch_jars)
+        java = [fetch.java(), *JVM_OPTIONS, "-cp", f"{jars}/libs/*"]
+        lines = (f"{key}={value}\n" for key, value in self._settings().items())
+        (self.folder / "server.properties").write_text("".join(lines))
+        if not (self.folder / "data" / "meta.properties").exists():
+            self._format(java)
+        return [*java, "kafka.Kafka", "server.properties"]
+
+    def _settings(self) -> dict[str, str]:
+        listeners = ",".join(f"{name}://{HOST}:{port}" for name, port in self.listeners.items())
+        return {
+            **SINGLE_NODE,
+            "listeners": f"{listeners},CONTROLLER://{HOST}:{self.controller_port}",
+            "advertised.listeners": listeners,
+            "controller.quorum.voters": f"1@{HOST}:{self.controller_port}",
+            "log.dirs": "data",
+            **self.properties,
+        }
+
+    def _format(self, java: list[str]) -> None:
+        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        command = [*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster}"]
+        command += ["-c", "server.properties", *self.format_arguments]
+        with self.log_path.open("ab") as log:
+            if subprocess.run(command, cwd=self.folder, stdout=log, stderr=log).returncode:
+                raise ServiceError(f"kafka could not format its storage; see {self.log_path}")
+
+
+def _fetch_jars(folder: Path) -> None:
+    env = {**os.environ, "JAVA_HOME": fetch.java_home(fetch.java())}
+    maven = fetch.program("mvn", conda="maven", apt="maven")
+    folder.mkdir()
+    pom = shutil.copy(Path(__file__).with_name("pom.xml"), folder)
+    options = [f"-Dkafka.version={VERSION}", f"-DoutputDirectory={folder / 'libs'}"]
+    fetch.run(folder.name, [maven, "-B", "-f", pom, *options, "dependency:copy-dependencies"], env)

@@ -1,0 +1,53 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from scripts.localservices import Kafka, Redis
+from tests.support.processes import spawn as spawn
+
+settings.register_profile(
+    "rankwatch",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("rankwatch")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """Keeps the developer's own settings, such as a real Slack webhook, out of the tests."""
+    for name in list(os.environ):
+        if name.startswith("RANKWATCH_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    """A broker for all tests, which creates no topic by itself. To stop one, start your own."""
+    with Kafka() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def prefix():
+    """Sets this test's topics, consumer groups and keys apart on the shared servers."""
+    return f"test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "cases").is_dir():
+        pytest.skip("needs the recorded cases in ../shared, beside the checkout")
+    return folder
