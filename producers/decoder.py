@@ -1,0 +1,194 @@
+"""Turns the raw bytes of one file into events, for the tailer and the replay alike.
+
+It does no I/O, and its result does not depend on how the bytes are cut into pieces.
+"""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rankwatch.errors import InputError
+from rankwatch.events import Event, Meta
+from rankwatch.limits import MAX_LINE_BYTES
+from rankwatch.producers.formats import READERS
+from rankwatch.producers.formats.base import Output, Reader, Segment
+from rankwatch.producers.formats.native import NativeReader
+from rankwatch.producers.gunzip import GZIP_MAGIC, Gunzip
+from rankwatch.producers.lines import Block, Lines, Transcoder
+
+__all__ = ["Decoder", "Segment"]
+
+MAX_WHOLE_BYTES = 256 << 20
+MAX_JUNK_BYTES = 4 << 20
+MAX_JUNK_LINES = 100_000
+_PIECE_BYTES = 128 << 10
+_HEAD_BYTES = 16  # Enough for any magic number, and less than any record.
+_ARCHIVES = {
+    b"PK\x03\x04": "zip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\0": "xz",
+    b"BZh9": "bzip2",
+}
+_TOO_LONG = f"the line is longer than {MAX_LINE_BYTES:,} bytes"
+
+
+class Decoder:
+    """Decodes one file from its first byte.
+
+    `standing`, a Meta and its Groups, continues a native trace that was truncated in place. Unless
+    the file starts with a meta line of its own, those Groups are its first events.
+    """
+
+    def __init__(self, path: Path, standing: Sequence[Event] = ()) -> None:
+        self.rejected: str | None = None
+        """Why the file cannot be read, once that is known."""
+        self._out = Output(path)
+        self._reader: Reader | None = None
+        self._raw_head: bytes | None = b""
+        self._head: bytes | None = b""
+        self._gunzip: Gunzip | None = None
+        self._transcoder: Transcoder | None = None
+        self._lines = Lines()
+        self._junk = Output(path)
+        self._junk_bytes = 0
+        self._whole_bytes = 0
+        self._finished = False
+        if any(isinstance(event, Meta) and event.source == NativeReader.name for event in standing):
+            self._reader = NativeReader(self._out, standing)
+
+    @property
+    def format(self) -> str | None:
+        return self._reader.name if self._reader else None
+
+    @property
+    def whole(self) -> bool:
+        """The format yields nothing before `finish`."""
+        return self._reader is not None and self._reader.whole
+
+    @property
+    def skipped(self) -> int:
+        return self._out.skipped
+
+    @property
+    def problems(self) -> list[str]:
+        """The first few skipped lines, as `path:line: reason`."""
+        return list(self._out.problems)
+
+    def feed(self, data: bytes, read_ns: int | None = None) -> list[Segment]:
+        """Takes the next bytes. `read_ns` is the wall clock, for formats without times."""
+        if self.rejected is None and not self._finished:
+            self._out.read_ns = read_ns
+            try:
+                self._unpack(data)
+            except InputError as error:
+                self.rejected = str(error)
+        return self._out.take()
+
+    def finish(self) -> list[Segment]:
+        """The file is complete: reads whatever was held back."""
+        if self.rejected is None and not self._finished:
+            self._finished = True
+            try:
+                self._flush()
+            except InputError as error:
+                self.rejected = str(error)
+        return self._out.take()
+
+    def _flush(self) -> None:
+        self._unpack(b"")
+        self._route(b"")
+        self._read_blocks(self._lines.flush())
+        damage = self._gunzip.problem if self._gunzip else None
+        if self._reader is None:
+            raise InputError(damage or (_unknown() if self._junk.skipped else "the file is empty"))
+        if damage:
+            self._out.skip(self._lines.line, damage)
+        self._reader.finish()
+
+    def _unpack(self, data: bytes) -> None:
+        if self._raw_head is not None:
+            data = self._raw_head + data
+            if len(data) < len(GZIP_MAGIC) and not self._finished:
+                self._raw_head = data
+                return
+            self._raw_head = None
+            self._gunzip = Gunzip() if data.startswith(GZIP_MAGIC) else None
+        for unpacked in self._gunzip.feed(data) if self._gunzip else (data,):
+            for at in range(0, len(unpacked), _PIECE_BYTES):
+                self._route(unpacked[at : at + _PIECE_BYTES])
+
+    def _route(self, data: bytes) -> None:
+        """Hands unpacked bytes to a binary reader, or on as text."""
+        if self._head is not None:
+            data = self._head + data
+            if len(data) < _HEAD_BYTES and not self._finished:
+                self._head = data
+                return
+            self._head = None
+            self._inspect(data[:_HEAD_BYTES])
+            if self._transcoder:
+                data = data.removeprefix(codecs.BOM_UTF8)
+        if self._transcoder:
+            self._read_text(self._transcoder.feed(data))
+        elif self._reader:
+            self._hand_over(self._reader, data, 0, 0)
+
+    def _inspect(self, head: bytes) -> None:
+        for reader in READERS:
+            if reader.binary and reader.recognises(head):
+                self._reader = reader(self._out)
+                return
+        for magic, kind in _ARCHIVES.items():
+            if head.startswith(magic):
+                raise InputError(f"a {kind} file: unpack it first, since only gzip is read")
+        self._transcoder = Transcoder(head)
+
+    def _read_text(self, text: bytes) -> None:
+        while text and self._reader is None:
+            room = MAX_JUNK_BYTES - self._junk_bytes
+            if not room:
+                raise InputError(_unknown())
+            piece, text = text[:room], text[room:]
+            self._junk_bytes += len(piece) - piece.count(0)  # A hole may have any size.
+            self._read_blocks(self._lines.feed(piece))
+        self._read_blocks(self._lines.feed(text))
+
+    def _read_blocks(self, blocks: Iterable[Block]) -> None:
+        for text, line, count in blocks:
+            if text is None:
+                (self._out if self._reader else self._junk).skip(line, _TOO_LONG)
+            elif self._reader:
+                self._hand_over(self._reader, text, line, count)
+            else:
+                self._recognise(text, line, count)
+
+    def _recognise(self, block: bytes, first: int, count: int) -> None:
+        at = 0
+        for index, text in enumerate(block.split(b"\n")[:-1]):
+            for reader in READERS:
+                if not reader.binary and reader.recognises(text):
+                    if not reader.preamble:
+                        self._out.skipped = self._junk.skipped
+                        self._out.problems = self._junk.problems
+                    self._reader = reader(self._out)
+                    self._hand_over(self._reader, block[at:], first + index, count - index)
+                    return
+            at += len(text) + 1
+            if text.strip():
+                self._junk.skip(first + index, "not a trace record")
+            if self._junk.skipped > MAX_JUNK_LINES:
+                raise InputError(_unknown())
+
+    def _hand_over(self, reader: Reader, block: bytes, line: int, count: int) -> None:
+        if reader.whole:
+            self._whole_bytes += len(block)
+            if self._whole_bytes > MAX_WHOLE_BYTES:
+                raise InputError(
+                    f"a {reader.name} file is read whole, and this one holds over "
+                    f"{MAX_WHOLE_BYTES >> 20} MiB: trace a shorter stretch"
+                )
+        reader.read(block, line, count)
+
+
+def _unknown() -> str:
+    return f"not in a known trace format ({', '.join(reader.name for reader in READERS)})"
