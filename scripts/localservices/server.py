@@ -94,6 +94,11 @@ class Server(ABC):
             self._process.kill()
             self._process.wait()
 
+    def check(self) -> None:
+        """Raises ServiceError unless the server is running."""
+        if not self.running:
+            raise ServiceError(f"{self.name} ended unexpectedly; see {self.log_path}")
+
     def close(self) -> None:
         self.kill()
         if self._temporary:
@@ -102,20 +107,20 @@ class Server(ABC):
     def __enter__(self) -> Self:
         try:
             return self.start()
-        except ServiceError:
-            raise  # Its message points at the log, so the folder stays.
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
             raise
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ServiceError):
+            self.kill()  # The message points at a log, so the folder stays.
+        else:
+            self.close()
 
     def _await_ready(self, log_offset: int) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
         while self.ready_line.encode() not in self.log_path.read_bytes()[log_offset:]:
-            if not self.running:
-                raise ServiceError(f"{self.name} ended while starting; see {self.log_path}")
+            self.check()
             if time.monotonic() > deadline:
                 raise ServiceError(
                     f"{self.name} did not start in {START_TIMEOUT_S} s; see {self.log_path}"

@@ -1,0 +1,68 @@
+"""Which part may import which."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PARTS = {"producers", "streams", "sinks", "cli"}
+
+
+def imported_parts(source, package):
+    """The parts that a module of `package` imports, inside functions too."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    return {name.split(".")[1] for name in names if name.startswith("rankwatch.")} & PARTS
+
+
+def packages_loaded_by(module):
+    """The packages beyond the standard library that a fresh interpreter loads for `module`."""
+    code = f"import sys; old = set(sys.modules); import {module}; print(*set(sys.modules) - old)"
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import rankwatch.sinks.slack",
+        "from rankwatch import errors, sinks",
+        "from ..sinks import slack",
+        "def late():\n    from rankwatch.sinks.slack import send",
+    ],
+)
+def test_every_form_of_import_is_seen(source):
+    assert imported_parts(source, "rankwatch.streams") == {"sinks"}
+
+
+@pytest.mark.parametrize("folder", ["core", "producers", "streams", "sinks"])
+def test_only_cli_wires_the_parts_together(folder):
+    # `python -m rankwatch` has to start the command line from core.
+    paths = set((ROOT / folder).rglob("*.py")) - {ROOT / "core" / "__main__.py"}
+    assert paths
+    for path in sorted(paths):
+        folders = path.parent.relative_to(ROOT / "core" if folder == "core" else ROOT).parts
+        others = imported_parts(path.read_text(), ".".join(["rankwatch", *folders])) - {folder}
+        assert not others, f"{path.relative_to(ROOT)} imports {sorted(others)}"
+
+
+def test_importing_rankwatch_needs_only_the_standard_library():
+    assert packages_loaded_by("rankwatch") == {"rankwatch"}
+
+
+def test_tail_stays_light_enough_for_a_sidecar():
+    loaded = packages_loaded_by("rankwatch.cli.main, rankwatch.cli.tail")
+    assert not loaded & {"faust", "numpy", "redis", "rich"}
+
+
+def test_no_folder_shadows_the_package():
+    assert not (ROOT / "rankwatch").exists()
