@@ -1,0 +1,90 @@
+"""Clients for Redis, and its errors as one line."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from redis import exceptions
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from rankwatch.errors import ServiceError, SettingsError
+from rankwatch.settings import Settings
+from rankwatch.text import printable
+
+CONNECT_TIMEOUT_S = 3
+REPLY_TIMEOUT_S = 10
+
+_FORM = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]"
+
+
+def connect(settings: Settings) -> Redis:
+    """A client for the configured Redis. It dials on first use."""
+    if not settings.redis:
+        raise SettingsError(f"no Redis is configured: set RANKWATCH_REDIS to {_FORM}")
+    url = settings.redis.strip()
+    try:
+        _check(url)
+        client = Redis.from_url(
+            url,
+            socket_connect_timeout=CONNECT_TIMEOUT_S,
+            socket_timeout=REPLY_TIMEOUT_S,
+            # One retry replaces a connection that a restart broke. Callers wait out the rest.
+            retry=Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
+        )
+        client.connection_pool.make_connection()  # Refuses unknown options now, not mid-run.
+    except (ValueError, TypeError, exceptions.RedisError):
+        # The cause is left out because it may quote the password.
+        raise SettingsError(
+            f"RANKWATCH_REDIS is not a usable Redis URL: write it as {_FORM} (rediss:// for TLS), "
+            "with the password percent-encoded"
+        ) from None
+    return client
+
+
+def embedded() -> Redis:
+    """An empty Redis inside this process."""
+    from fakeredis import FakeAsyncRedis, FakeServer  # Slow to import, and few commands need it.
+
+    return FakeAsyncRedis(server=FakeServer())
+
+
+@contextmanager
+def service_errors(client: Redis) -> Iterator[None]:
+    """Turns whatever goes wrong with Redis into ServiceError."""
+    try:
+        yield
+    except (exceptions.RedisError, OSError) as error:
+        options = client.connection_pool.connection_kwargs
+        where = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+        cause = str(error) or type(error).__name__
+        if password := options.get("password"):
+            cause = cause.replace(password, "***")
+        cause = printable(cause)[:200].rstrip(".")
+        raise ServiceError(f"cannot use Redis at {where} ({cause}): {_remedy(error)}") from None
+
+
+def _check(url: str) -> None:
+    """Refuses what redis-py would misread: an unescaped password makes part of it the host."""
+    parts = urlsplit(url)
+    if parts.fragment or "decode_responses" in parts.query:
+        raise ValueError
+    if parts.scheme == "unix":
+        if not parts.path:
+            raise ValueError
+    elif not parts.hostname or "@" in parts.query or not re.fullmatch(r"/?\d*", parts.path):
+        raise ValueError
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
+        return "check the user and password in RANKWATCH_REDIS, and that user's rights"
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return "raise its maxmemory, or lower retention_s"
+    if isinstance(error, exceptions.ReadOnlyError):
+        return "point RANKWATCH_REDIS at the primary"
+    if isinstance(error, exceptions.ResponseError):
+        return "check its log, and that nothing else writes keys under RANKWATCH_PREFIX"
+    return "check that it runs, and that RANKWATCH_REDIS names it"

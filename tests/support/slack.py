@@ -1,0 +1,164 @@
+"""A local server that keeps the documented contract and limits of Slack's incoming webhooks."""
+
+import re
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import orjson
+
+WEBHOOK_PATH = "/services/T0000/B0000/not-a-real-secret"
+_CONTROL_SEQUENCE = re.compile(r"<[!@][^>]*>")
+_BARE_MENTION = re.compile(r"@(?:channel|here|everyone)\b")
+
+
+@dataclass(frozen=True)
+class Message:
+    payload: dict
+    arrived: float
+    """By `time.time()`."""
+
+    @property
+    def text(self):
+        """Everything that a reader sees, still escaped."""
+        texts = [part["text"] for part in _text_objects(self.payload.get("blocks", []))]
+        return "\n".join([self.payload.get("text", ""), *texts])
+
+    @property
+    def pings(self):
+        """The mentions that Slack would act on."""
+        text = self.payload.get("text", "")
+        found = _CONTROL_SEQUENCE.findall(text)
+        if self.payload.get("link_names"):
+            found += _BARE_MENTION.findall(text)
+        for part in _text_objects(self.payload.get("blocks", [])):
+            if part["type"] == "mrkdwn":
+                found += _CONTROL_SEQUENCE.findall(part["text"])
+                if not part.get("verbatim"):
+                    found += _BARE_MENTION.findall(part["text"])
+        return found
+
+
+class FakeSlack:
+    """`messages` holds what was posted, and `requests` the arrival time of every attempt."""
+
+    def __init__(self):
+        self.messages = []
+        self.requests = []
+        self.outage = False
+        """While true, connections are dropped without an answer."""
+        self._script = deque()
+        self._closing = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.slack = self
+        self._thread = threading.Thread(target=self._server.serve_forever, args=(0.02,))
+        self.webhook_url = f"http://127.0.0.1:{self._server.server_port}{WEBHOOK_PATH}"
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+        self._thread.join()
+
+    def fail(self, status, body="", *, times=1, retry_after=None):
+        """Answer the next requests with an error, after those already scripted."""
+        headers = {} if retry_after is None else {"Retry-After": str(retry_after)}
+        self._script.extend([(status, body, headers)] * times)
+
+    def rate_limit(self, retry_after=1, *, times=1):
+        self.fail(429, "rate_limited", times=times, retry_after=retry_after)
+
+    def hang(self, *, times=1):
+        """Never answer the next requests."""
+        self._script.extend([None] * times)
+
+    def answer(self, path, body):
+        """The status, body and headers for a request, or None to drop the connection."""
+        self.requests.append(time.time())
+        if self.outage:
+            return None
+        if self._script:
+            scripted = self._script.popleft()
+            if scripted is None:
+                self._closing.wait()
+            return scripted
+        if path != WEBHOOK_PATH:
+            return 404, "no_service", {}
+        try:
+            payload = orjson.loads(body)
+            refusal = refusal_of(payload)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            refusal = "invalid_payload"
+        if refusal:
+            return 400, refusal, {}
+        self.messages.append(Message(payload, time.time()))
+        return 200, "ok", {}
+
+
+def refusal_of(payload):
+    """Slack's error code for a payload, or None if it would be posted."""
+    blocks = payload.get("blocks") or []
+    if not blocks and not payload.get("text"):
+        return "no_text"
+    if len(blocks) > 50 or not all(_is_valid(block) for block in blocks):
+        return "invalid_blocks"
+    if len(orjson.dumps(blocks).decode()) > 13_000:
+        return "msg_blocks_too_long"
+    return "msg_too_long" if len(payload.get("text", "")) > 40_000 else None
+
+
+def _is_valid(block):
+    if len(block.get("block_id", "")) > 255:
+        return False
+    match block["type"]:
+        case "header":
+            return block["text"]["type"] == "plain_text" and _fit([block["text"]], 1, 150)
+        case "section":
+            text, fields = [block["text"]] if "text" in block else [], block.get("fields", [])
+            return bool(text or fields) and _fit(text, 1, 3000) and _fit(fields, 10, 2000)
+        case "context":
+            return bool(block["elements"]) and _fit(block["elements"], 10, 3000)
+        case "actions":
+            return 1 <= len(block["elements"]) <= 25
+    return block["type"] == "divider"
+
+
+def _fit(texts, most, longest):
+    return len(texts) <= most and all(
+        text["type"] in ("plain_text", "mrkdwn") and 1 <= len(text["text"]) <= longest
+        for text in texts
+    )
+
+
+def _text_objects(node):
+    if isinstance(node, list):
+        for item in node:
+            yield from _text_objects(item)
+    elif isinstance(node, dict):
+        if node.get("type") in ("plain_text", "mrkdwn"):
+            yield node
+        else:
+            yield from _text_objects(list(node.values()))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        answer = self.server.slack.answer(self.path, body)
+        if answer is None:
+            return
+        status, text, headers = answer
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(text.encode())), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
