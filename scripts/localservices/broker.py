@@ -12,6 +12,8 @@ from scripts import fetch
 from scripts.localservices.server import HOST, Server, ServiceError, free_port
 
 VERSION = "4.3.1"
+COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.7.0:copy-dependencies"
+SYSTEM_TRUST_STORES = ("/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts")
 
 # Quick start and little CPU matter more here than peak throughput.
 JVM_OPTIONS = (
@@ -101,10 +103,20 @@ class Kafka(Server):
                 raise ServiceError(f"kafka could not format its storage; see {self.log_path}")
 
 
+def _maven_environment() -> dict[str, str]:
+    java = fetch.java()
+    env = {**os.environ, "JAVA_HOME": fetch.java_home(java)}
+    # A fetched Java brings its own authorities, without those that this machine's owner added.
+    stores = [store for store in SYSTEM_TRUST_STORES if os.path.exists(store)]
+    if stores and Path(java).is_relative_to(fetch.cache_dir()):
+        env["MAVEN_OPTS"] = f"-Djavax.net.ssl.trustStore={stores[0]} {env.get('MAVEN_OPTS', '')}"
+    return env
+
+
 def _fetch_jars(folder: Path) -> None:
-    env = {**os.environ, "JAVA_HOME": fetch.java_home(fetch.java())}
+    env = _maven_environment()
     maven = fetch.program("mvn", conda="maven", apt="maven")
     folder.mkdir()
     pom = shutil.copy(Path(__file__).with_name("pom.xml"), folder)
     options = [f"-Dkafka.version={VERSION}", f"-DoutputDirectory={folder / 'libs'}"]
-    fetch.run(folder.name, [maven, "-B", "-f", pom, *options, "dependency:copy-dependencies"], env)
+    fetch.run(folder.name, [maven, "-B", "-f", pom, *options, COPY_JARS], env)

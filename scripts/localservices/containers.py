@@ -39,8 +39,8 @@ def _start(
     try:
         container = DockerContainer(image, env=env)
         for inner, outer in ports.items():
-            # A bare port number would publish the server on every interface.
-            container.with_bind_ports(inner, (HOST, outer))
+            # with_bind_ports takes no address, and would publish on every interface.
+            container.ports[str(inner)] = (HOST, outer)
         container.waiting_for(
             LogMessageWaitStrategy(ready_line).with_startup_timeout(START_TIMEOUT_S)
         )
