@@ -1,0 +1,101 @@
+"""The whole live pipeline in one process, for `watch` and `demo`."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwatch.batches import Origin
+from rankwatch.cli.lifetime import once_reachable
+from rankwatch.incidents import Change
+from rankwatch.ports import Lease, StateStore
+from rankwatch.producers.tailer import Tailer
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import connect, embedded
+from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.store import RedisStore
+from rankwatch.status import JobReport
+from rankwatch.streams.agents.memory import LocalAgents
+from rankwatch.streams.agents.stages import Observers
+from rankwatch.streams.agents.tasks import first_to_end
+
+
+async def watch(
+    paths: Sequence[Path],
+    settings: Settings,
+    on_change: Callable[[Change], None],
+    on_reports: Callable[[list[JobReport]], None] | None = None,
+) -> None:
+    """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
+    async with contextlib.AsyncExitStack() as stack:
+        private = await stack.enter_async_context(embedded())
+        alerts = shown = RedisStore(private, settings)
+        if settings.redis:
+            shown = RedisStore(await stack.enter_async_context(connect(settings)), settings)
+            await once_reachable(shown.ping)
+        agents = LocalAgents(settings, _GuestStore(alerts, shown), Observers(on_change, on_reports))
+        tailer = Tailer(paths, job=settings.job, origin=Origin(node=settings.node))
+        jobs = [agents.run(), _follow(tailer, agents, settings.poll_s)]
+        if settings.slack_webhook:
+            jobs.append(run_notifiers(private, settings))
+        await first_to_end(*jobs)
+
+
+async def _follow(tailer: Tailer, agents: LocalAgents, poll_s: float) -> None:
+    """Reads in a daemon thread, so that a dead mount stops neither the verdicts nor the exit."""
+    loop = asyncio.get_running_loop()
+    stopped = threading.Event()
+    outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            with contextlib.closing(tailer):
+                while not stopped.is_set():
+                    batches = tailer.poll()
+                    if stopped.is_set():
+                        return
+                    feeding = agents.feed(batches, tailer.behind)
+                    asyncio.run_coroutine_threadsafe(feeding, loop).result()
+                    stopped.wait(0 if tailer.behind else poll_s)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=read, name="tailer", daemon=True).start()
+    try:
+        await asyncio.wrap_future(outcome)
+    finally:
+        stopped.set()
+
+
+@dataclass
+class _GuestLease:
+    alerts: Lease
+    shown: Lease
+    snapshot: bytes | None = None
+    next_offset: int | None = None
+
+    async def save(self, snapshot: bytes, next_offset: int, changes: Sequence[Change] = ()) -> None:
+        # The next `watch` reads the files from their start, and would have no use for a snapshot.
+        await self.alerts.save(b"", next_offset, changes)
+
+    async def publish(self, reports: Sequence[JobReport]) -> None:
+        await self.shown.publish(reports)
+
+
+@dataclass(frozen=True)
+class _GuestStore:
+    """Shows jobs in a Redis that others may use, without touching their leases or their outbox."""
+
+    alerts: StateStore
+    shown: StateStore
+
+    async def claim(self, stage: str, partition: int) -> Lease:
+        alerts = await self.alerts.claim(stage, partition)
+        if stage != "detect":
+            return _GuestLease(alerts, alerts)
+        return _GuestLease(alerts, await self.shown.claim(f"watch-{uuid.uuid4().hex}", partition))

@@ -1,0 +1,31 @@
+"""`rankwatch watch`: the whole live pipeline in one process."""
+
+from pathlib import Path
+
+import click
+import msgspec
+import orjson
+
+from rankwatch.cli import config, live
+from rankwatch.cli.lifetime import run_until_signalled
+from rankwatch.cli.terminal import print_change
+from rankwatch.incidents import Change
+
+
+@click.command("watch")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print each changed incident as a JSON line.")
+@click.option("--job", metavar="NAME", help="The name of the job [RANKWATCH_JOB].")
+@click.option("--node", metavar="NAME", help="The name of this machine [RANKWATCH_NODE].")
+def command(paths: tuple[Path, ...], as_json: bool, job: str | None, node: str | None) -> None:
+    """Follow trace files and judge them live, in one process.
+
+    Needs no service. With RANKWATCH_SLACK_WEBHOOK it sends alerts, and with RANKWATCH_REDIS
+    `rankwatch status` shows its jobs.
+    """
+    settings = config.load(job=job, node=node)
+    run_until_signalled(live.watch(paths, settings, _print_json if as_json else print_change))
+
+
+def _print_json(change: Change) -> None:
+    click.echo(orjson.dumps(msgspec.to_builtins(change.incident)))

@@ -1,0 +1,47 @@
+"""`rankwatch worker`: the Faust agents and the notifiers."""
+
+import asyncio
+
+import click
+
+from rankwatch.cli import config
+from rankwatch.cli.lifetime import SERVICE_WAIT_S, once_reachable, run_until_signalled
+from rankwatch.errors import ServiceError
+from rankwatch.producers.kafka import bootstrap_servers, ensure_topics, partition_counts
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import connect
+from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.store import RedisStore
+from rankwatch.streams.agents.kafka import Worker
+from rankwatch.streams.agents.tasks import first_to_end
+
+
+@click.command("worker")
+def command() -> None:
+    """Judge what the producers publish, and send alerts.
+
+    Needs RANKWATCH_KAFKA and RANKWATCH_REDIS. Run as many as wanted: they share the partitions,
+    and take over from one that dies.
+    """
+    run_until_signalled(work(config.load()))
+
+
+async def work(settings: Settings, wait_s: float = SERVICE_WAIT_S) -> None:
+    """Run until cancelled. Kafka and Redis get `wait_s` to appear."""
+    servers = bootstrap_servers(settings)
+    async with connect(settings) as client:
+        store = RedisStore(client, settings)
+        counts = await once_reachable(lambda: _prepare(settings, store), wait_s)
+        worker = Worker(settings, store, servers, counts[settings.windows_topic])
+        await first_to_end(worker.run(), run_notifiers(client, settings))
+
+
+async def _prepare(settings: Settings, store: RedisStore) -> dict[str, int]:
+    await store.ping()
+    await asyncio.to_thread(ensure_topics, settings)
+    counts = await asyncio.to_thread(partition_counts, settings)
+    for topic in (settings.events_topic, settings.windows_topic):
+        if not counts.get(topic):
+            raise ServiceError(f"Kafka does not list the topic {topic}: check its log")
+    await store.check_partitions(counts)
+    return counts

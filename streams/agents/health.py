@@ -1,0 +1,55 @@
+"""How the agents themselves are doing."""
+
+import logging
+import sys
+import time
+
+import msgspec
+
+log = logging.getLogger(__name__)
+
+_REPEAT_AFTER_S = 30
+
+
+class Health(msgspec.Struct):
+    """Counts since the process started, and the state of its services."""
+
+    messages: int = 0
+    replayed: int = 0
+    """Messages skipped because a snapshot already held them."""
+    set_aside: int = 0
+    """Messages that were damaged, from a newer release, or made a stage raise."""
+    missed: int = 0
+    """Messages that left Kafka, or whose state left Redis, before they were in a snapshot."""
+    stage_errors: int = 0
+    snapshots: int = 0
+    bad_snapshots: int = 0
+    fenced: int = 0
+    windows_dropped: int = 0
+    changes_dropped: int = 0
+    kafka_errors: int = 0
+    redis_errors: int = 0
+    kafka_heard: bool = False
+
+
+class Monitor:
+    """Counts each kind of trouble, and logs it at most twice a minute."""
+
+    def __init__(self) -> None:
+        self.health = Health()
+        self._logged_at: dict[str, float] = {}
+
+    def trouble(self, counter: str, text: str, count: int = 1) -> None:
+        """Add `count` to the field `counter` of the health."""
+        total = getattr(self.health, counter) + count
+        setattr(self.health, counter, total)
+        now = time.monotonic()
+        if now - self._logged_at.get(counter, -_REPEAT_AFTER_S) >= _REPEAT_AFTER_S:
+            self._logged_at[counter] = now
+            cause = sys.exception() if log.isEnabledFor(logging.DEBUG) else None
+            log.warning("%s (%s: %d)", text, counter, total, exc_info=cause)
+
+
+def describe(error: BaseException) -> str:
+    name, text = type(error).__name__, str(error)
+    return text if name in text else f"{name}: {text}".removesuffix(": ")

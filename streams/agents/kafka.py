@@ -1,0 +1,215 @@
+"""The agents on Kafka: one member of the workers' consumer group."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Collection, Coroutine, Mapping
+from typing import Any, TypeVar
+
+import faust
+from aiokafka import AIOKafkaConsumer, TopicPartition  # type: ignore[import-untyped]
+from aiokafka.errors import KafkaError, MessageSizeTooLargeError  # type: ignore[import-untyped]
+from faust.exceptions import ProducerSendError
+from faust.types import TP
+
+from rankwatch.errors import ServiceError
+from rankwatch.ports import StateStore
+from rankwatch.settings import Settings
+from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage, TooLargeError
+from rankwatch.streams.agents.health import describe
+from rankwatch.streams.agents.pipeline import Pipeline
+from rankwatch.streams.agents.tasks import first_to_end
+from rankwatch.streams.agents.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_ANSWER_S = 5
+_STILL_S = 10
+
+
+class KafkaBus:
+    """Faust's consumer and producer, and a second connection that asks where partitions end.
+
+    Faust's own end offsets come from its last fetch, so they stand still in an outage and when
+    its consumer is stuck.
+    """
+
+    def __init__(
+        self, settings: Settings, servers: list[str], detect_partitions: int, session_s: float
+    ) -> None:
+        self.detect_partitions = detect_partitions
+        self.app: faust.App = App(
+            f"{settings.prefix}.workers",
+            broker=[f"kafka://{server}" for server in servers],
+            broker_client_id="rankwatch-worker",
+            broker_session_timeout=session_s,
+            broker_heartbeat_interval=session_s / 10,
+            broker_rebalance_timeout=max(30, session_s),
+            broker_request_timeout=max(40, session_s),
+            consumer_auto_offset_reset="earliest",
+            producer_acks=-1,
+            producer_linger=0.005,
+            producer_request_timeout=10,
+            stream_recovery_delay=0,
+            table_standby_replicas=0,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+        )
+        self.probe = AIOKafkaConsumer(bootstrap_servers=servers, client_id="rankwatch-probe")
+        self._topics: dict[Stage, str] = {
+            "join": settings.events_topic,
+            "detect": settings.windows_topic,
+        }
+        self._in_order = asyncio.Lock()
+
+    def channel(self, stage: Stage) -> faust.ChannelT[Any]:
+        # Without acks Faust commits nothing; a partition commits after its snapshot.
+        return self.app.topic(
+            self._topics[stage], key_serializer="raw", value_serializer="raw", acks=False
+        )
+
+    def slot(self, tp: TP) -> Slot:
+        return Slot("join" if tp.topic == self._topics["join"] else "detect", tp.partition)
+
+    def locate(self, event: faust.EventT[Any]) -> tuple[int, int] | None:
+        message = event.message
+        if message.generation_id != self.app.consumer_generation_id:
+            return None
+        return message.partition, message.offset
+
+    async def send(self, message: Outgoing) -> None:
+        frame, key, partition = message
+        try:
+            async with self._in_order:  # A send waits its turn when the producer's batch is full.
+                delivery = await self.app.producer.send(
+                    self._topics["detect"], key, frame, partition, None, None
+                )
+            await delivery
+        except (KafkaError, ProducerSendError, OSError) as error:
+            if isinstance(error.__cause__ or error, MessageSizeTooLargeError):
+                raise TooLargeError from None
+            raise ServiceError(f"cannot send to Kafka: {describe(error)}") from None
+
+    async def start_offset(self, slot: Slot) -> int:
+        tp = self._tp(slot)
+        async with answering():
+            committed = await self._in_consumer(self._consumer.committed(tp))
+            first: int = (await self.probe.beginning_offsets([tp]))[tp]
+            end: int = (await self.probe.end_offsets([tp]))[tp]
+        return committed if committed is not None and first <= committed <= end else first
+
+    async def end_offsets(self, slots: Collection[Slot]) -> Mapping[Slot, int]:
+        async with answering():
+            ends = await self.probe.end_offsets([self._tp(slot) for slot in slots])
+        return {self.slot(tp): end for tp, end in ends.items()}
+
+    async def commit(self, slot: Slot, offset: int) -> None:
+        # Faust's own commit crashes the app on any error, and cannot be given up in an outage.
+        async with answering():
+            await self._in_consumer(self._consumer.commit({self._tp(slot): offset}))
+
+    def _tp(self, slot: Slot) -> TopicPartition:
+        return TopicPartition(self._topics[slot.stage], slot.partition)
+
+    @property
+    def _thread(self) -> Any:
+        return self.app.consumer._thread  # type: ignore[attr-defined]
+
+    @property
+    def _consumer(self) -> AIOKafkaConsumer:
+        return self._thread._ensure_consumer()
+
+    async def _in_consumer(self, call: Coroutine[Any, Any, T]) -> T:
+        loop = self._thread.thread_loop
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, loop))
+
+
+@contextlib.asynccontextmanager
+async def answering(within_s: float | None = _ANSWER_S) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(within_s):
+            yield
+    except (KafkaError, OSError) as error:
+        raise ServiceError(f"Kafka does not answer: {describe(error)}") from None
+
+
+class Worker:
+    """Both agents, on the partitions that Kafka assigns. Build it inside the running loop.
+
+    Others take over `session_s` after it dies. It ends the process when it has not consumed for
+    `patience_s` although Kafka and Redis answer.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: StateStore,
+        servers: list[str],
+        detect_partitions: int,
+        *,
+        session_s: float = 10,
+        patience_s: float = 60,
+    ) -> None:
+        self._bus = KafkaBus(settings, servers, detect_partitions, session_s)
+        self._app = self._bus.app
+        self.pipeline = Pipeline(self._bus, store, settings)
+        self._watchdog = Watchdog(patience_s)
+        self._joined = False
+        self._stopping = False
+        self._app.on_partitions_revoked.connect(self._on_revoked)
+        self._app.on_partitions_assigned.connect(self._on_assigned)
+
+    async def run(self) -> None:
+        """Run until cancelled, then save every partition and leave the group."""
+        with self._watchdog:
+            try:
+                async with answering(None):
+                    await self._bus.probe.start()
+                await first_to_end(self._guard(), self.pipeline.run(), self._consume())
+            finally:
+                with contextlib.suppress(ServiceError):
+                    async with answering():
+                        await self._bus.probe.stop()
+                        await self._app.stop()
+
+    async def _consume(self) -> None:
+        try:
+            async with answering(None):
+                await self._app.start()
+            await self._app.wait_until_stopped()
+        finally:
+            self._stopping = True
+        reason = describe(self._app.crash_reason) if self._app.crash_reason else "no reason given"
+        raise ServiceError(f"the Kafka consumer stopped ({reason}): start the worker again")
+
+    async def _on_revoked(self, app: object, revoked: set[TP], **_: object) -> None:
+        self._joined = False
+        await self.pipeline.release()
+
+    async def _on_assigned(self, app: object, assigned: set[TP], **_: object) -> None:
+        await self.pipeline.release()
+        if self._stopping:
+            return
+        slots = sorted(self._bus.slot(tp) for tp in assigned)
+        self.pipeline.assign(slots)
+        self._joined = True
+        joins = [slot.partition for slot in slots if slot.stage == "join"]
+        detects = [slot.partition for slot in slots if slot.stage == "detect"]
+        log.info("working on events partitions %s and windows partitions %s", joins, detects)
+
+    async def _guard(self) -> None:
+        while True:
+            self._watchdog.report(self._fault())
+            await asyncio.sleep(0.5)
+
+    def _fault(self) -> str | None:
+        if self.pipeline.in_outage:
+            return None
+        if not self._joined:
+            return "it cannot join the consumer group"
+        for partition in self.pipeline.partitions:
+            if time.monotonic() - partition.moved_at > _STILL_S:
+                return f"{partition.slot} stands still"
+        return None

@@ -1,0 +1,129 @@
+"""The join stage's output, on its way to the detect stage."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from rankwatch.errors import ServiceError
+from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_UNPACKED_MESSAGE_BYTES
+from rankwatch.streams.agents.bus import Bus, Outgoing, TooLargeError
+from rankwatch.streams.agents.health import Monitor
+from rankwatch.windows import Pulse, Windows
+from rankwatch.wire import WINDOWS
+
+_FULL_BYTES = 16 << 20
+_RETRY_S = 0.5
+
+
+class Outbox:
+    """Sends messages in order, and keeps windows until they are acknowledged."""
+
+    def __init__(self, bus: Bus, monitor: Monitor) -> None:
+        self.failing = False
+        self._bus = bus
+        self._monitor = monitor
+        self._queue: deque[Outgoing] = deque()
+        self._bytes = 0
+        self._settled = 0
+        self._last_pulse = 0
+        self._filled = asyncio.Event()
+        self._drained = asyncio.Condition()
+
+    @property
+    def full(self) -> bool:
+        return self._bytes >= _FULL_BYTES
+
+    def put(self, messages: Iterable[Windows]) -> None:
+        for message in messages:
+            for frame in frames(message):
+                if frame is None:
+                    self._drop(f"a window of job {message.job} is too large for one message")
+                else:
+                    self._append(Outgoing(frame, key=message.job.encode()))
+
+    def pulse(self, caught_up: list[int]) -> None:
+        """Queue a pulse for every partition, unless the last one is still waiting."""
+        if self._settled >= self._last_pulse:
+            frame = WINDOWS.encode(Pulse(caught_up))
+            for partition in range(self._bus.detect_partitions):
+                self._append(Outgoing(frame, partition=partition))
+            self._last_pulse = self._settled + len(self._queue)
+
+    async def room(self) -> None:
+        async with self._drained:
+            await self._drained.wait_for(lambda: not self.full)
+
+    async def acknowledged(self) -> None:
+        """Wait for all that was put before this call."""
+        goal = self._settled + len(self._queue)
+        async with self._drained:
+            await self._drained.wait_for(lambda: self._settled >= goal)
+
+    async def run(self) -> None:
+        while True:
+            await self._filled.wait()
+            await self._send_queue()
+            async with self._drained:
+                self._drained.notify_all()
+            if not self._queue:
+                self._filled.clear()
+            elif self.failing:
+                await asyncio.sleep(_RETRY_S)
+
+    async def _send_queue(self) -> None:
+        """All after a failure is sent again too, so that a job's newest window arrives last."""
+        sends = [self._send(message, self.failing) for message in self._queue]
+        outcomes = await asyncio.gather(*sends)
+        self.failing = not all(outcomes)
+        for settled in outcomes:
+            if not settled:
+                break
+            self._bytes -= len(self._queue.popleft().frame)
+            self._settled += 1
+
+    async def _send(self, message: Outgoing, is_retry: bool) -> bool:
+        if is_retry and message.key is None:
+            return True  # A late pulse would vouch for a moment that it knows nothing of.
+        try:
+            await self._bus.send(message)
+        except TooLargeError:
+            self._drop("Kafka refuses a window as too large: allow 1 MB in max.message.bytes")
+        except ServiceError as error:
+            self._monitor.trouble("kafka_errors", f"{error}; retrying")
+            return False
+        return True
+
+    def _append(self, message: Outgoing) -> None:
+        self._queue.append(message)
+        self._bytes += len(message.frame)
+        self._filled.set()
+
+    def _drop(self, reason: str) -> None:
+        self._monitor.trouble("windows_dropped", reason)
+
+
+def frames(message: Windows) -> Iterator[bytes | None]:
+    """Encode a message, in parts if it is too large. None stands for a part that cannot fit."""
+    frame = WINDOWS.encode(message)
+    if len(frame) <= MAX_MESSAGE_BYTES and _unpacked_bytes(message) <= MAX_UNPACKED_MESSAGE_BYTES:
+        yield frame
+        return
+    groups, windows, skips = list(message.groups.items()), message.windows, message.skips
+    half = (len(groups) + len(windows) + len(skips)) // 2
+    if not half:
+        yield None
+        return
+    # Groups go before the windows that name them, and the goodbye goes last.
+    in_windows = max(0, half - len(groups))
+    in_skips = max(0, in_windows - len(windows))
+    first = replace(message, groups=dict(groups[:half]), goodbye=False)
+    second = replace(message, groups=dict(groups[half:]))
+    yield from frames(replace(first, windows=windows[:in_windows], skips=skips[:in_skips]))
+    yield from frames(replace(second, windows=windows[in_windows:], skips=skips[in_skips:]))
+
+
+def _unpacked_bytes(message: Windows) -> int:
+    return len(msgspec.msgpack.encode(message))

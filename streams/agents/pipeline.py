@@ -1,0 +1,143 @@
+"""The two agents, and the clocks that drive their partitions."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+import faust
+
+from rankwatch.errors import ServiceError
+from rankwatch.ports import StateStore
+from rankwatch.settings import Settings
+from rankwatch.streams.agents.bus import Bus, Slot
+from rankwatch.streams.agents.health import Monitor
+from rankwatch.streams.agents.outbox import Outbox
+from rankwatch.streams.agents.partition import Context, Partition
+from rankwatch.streams.agents.stages import DetectPartition, JoinPartition, Observers
+from rankwatch.streams.agents.tasks import first_to_end
+
+_FLUSH_S = 0.25
+_TICK_S = 0.5
+_PROBE_S = 0.5
+_PULSE_S = 1.0
+
+
+class Pipeline:
+    """Attaches the agents to the bus's app. They work on the partitions given to `assign`."""
+
+    def __init__(
+        self, bus: Bus, store: StateStore, settings: Settings, observers: Observers | None = None
+    ) -> None:
+        self._monitor = Monitor()
+        self.health = self._monitor.health
+        self._bus = bus
+        self._settings = settings
+        self._observers = observers or Observers()
+        self._context = Context(bus, store, self._monitor, settings.snapshot_s)
+        self._outbox = Outbox(bus, self._monitor)
+        self._joins: dict[int, JoinPartition] = {}
+        self._detects: dict[int, DetectPartition] = {}
+        bus.app.agent(bus.channel("join"), name="join")(self._join)
+        bus.app.agent(bus.channel("detect"), name="detect")(self._detect)
+
+    @property
+    def partitions(self) -> list[Partition]:
+        return [*self._joins.values(), *self._detects.values()]
+
+    @property
+    def in_outage(self) -> bool:
+        """Whether Kafka or Redis explains a lack of progress."""
+        return (
+            not self.health.kafka_heard
+            or self._outbox.failing
+            or any(partition.store_failing for partition in self.partitions)
+        )
+
+    def assign(self, slots: Iterable[Slot]) -> None:
+        """Claim partitions now, and not at their first message: a hung job may send none."""
+        for slot in slots:
+            if slot.stage == "join":
+                self._joins[slot.partition] = JoinPartition(slot, self._context, self._outbox)
+            else:
+                self._detects[slot.partition] = DetectPartition(
+                    slot, self._context, lambda job: self._settings
+                )
+
+    async def release(self) -> None:
+        """Save and give up every partition."""
+        partitions = self.partitions
+        self._joins, self._detects = {}, {}
+        await asyncio.gather(*(partition.release() for partition in partitions))
+
+    async def run(self) -> None:
+        """Run until cancelled, then save.
+
+        These are not Faust's timers, which stop before its shutdown hook could use the outbox.
+        """
+        sender = asyncio.create_task(self._outbox.run())
+        try:
+            await first_to_end(
+                asyncio.shield(sender),
+                self._probe(),
+                _every(_FLUSH_S, self._flush),
+                _every(_PULSE_S, self._pulse),
+                _every(_TICK_S, self._tick),
+            )
+        finally:
+            try:
+                await self.release()
+            finally:
+                sender.cancel()
+
+    async def _join(self, stream: faust.StreamT[Any]) -> None:
+        async for number, offset, frame in self._messages(stream):
+            partition = self._joins.get(number)
+            if self._outbox.full:
+                await self._outbox.room()
+            if partition:
+                await partition.receive(offset, frame)
+
+    async def _detect(self, stream: faust.StreamT[Any]) -> None:
+        async for number, offset, frame in self._messages(stream):
+            if partition := self._detects.get(number):
+                await partition.receive(offset, frame)
+
+    async def _messages(self, stream: faust.StreamT[Any]) -> AsyncIterator[tuple[int, int, bytes]]:
+        async for event in stream.events():
+            if place := self._bus.locate(event):
+                yield *place, event.message.value
+
+    def _flush(self) -> None:
+        for partition in self._joins.values():
+            partition.flush()
+
+    def _pulse(self) -> None:
+        if self._joins:
+            self._outbox.pulse([number for number, join in self._joins.items() if join.vouch()])
+
+    def _tick(self) -> None:
+        for partition in self._detects.values():
+            partition.tick(self._observers)
+
+    async def _probe(self) -> None:
+        while True:
+            partitions = {partition.slot: partition for partition in self.partitions}
+            asked_at = time.monotonic()
+            try:
+                # With no partitions, any one tells whether Kafka can be heard.
+                ends = await self._bus.end_offsets(partitions or [Slot("detect", 0)])
+            except ServiceError as error:
+                self.health.kafka_heard = False
+                self._monitor.trouble("kafka_errors", f"{error}; no new hang is judged meanwhile")
+            else:
+                self.health.kafka_heard = True
+                for slot in ends.keys() & partitions.keys():
+                    partitions[slot].note_end(asked_at, ends[slot])
+            await asyncio.sleep(_PROBE_S)
+
+
+async def _every(interval_s: float, action: Callable[[], None]) -> None:
+    while True:
+        await asyncio.sleep(interval_s)
+        action()

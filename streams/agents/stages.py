@@ -1,0 +1,121 @@
+"""The two stages, each as one partition sees it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankwatch.incidents import Change
+from rankwatch.ports import Lease
+from rankwatch.rules import Rules
+from rankwatch.status import JobReport
+from rankwatch.streams.agents.bus import Slot
+from rankwatch.streams.agents.outbox import Outbox
+from rankwatch.streams.agents.partition import Context, Partition
+from rankwatch.streams.joiner import Joiner
+from rankwatch.streams.judge import Judge
+from rankwatch.wire import BATCHES, WINDOWS
+
+MAX_UNSAVED_CHANGES = 10_000
+"""Per partition, while Redis is down. The oldest are dropped first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Observers:
+    """Called with each verdict as it is reached, whether or not Redis is up."""
+
+    on_change: Callable[[Change], None] | None = None
+    on_reports: Callable[[list[JobReport]], None] | None = None
+
+
+class JoinPartition(Partition):
+    def __init__(self, slot: Slot, context: Context, outbox: Outbox) -> None:
+        super().__init__(slot, context)
+        self._outbox = outbox
+        self._vouched = False
+
+    def flush(self) -> None:
+        if self.active and not self._outbox.full:
+            with self._guarded():
+                self._outbox.put(self._joiner.flush(time.time_ns()))
+
+    def vouch(self) -> bool:
+        """Whether a pulse that is queued next may call this partition caught up."""
+        before, self._vouched = self._vouched, False
+        if self.caught_up and not self._outbox.full:
+            with self._guarded():
+                # The end of a backlog must arrive before the news that there is none.
+                self._outbox.put(self._joiner.flush(time.time_ns(), force=not before))
+                self._vouched = True
+        return self._vouched
+
+    def _restore(self, snapshot: bytes | None) -> None:
+        self._joiner = Joiner(self.slot.partition, snapshot)
+
+    def _apply(self, frame: bytes) -> None:
+        self._outbox.put(self._joiner.apply(BATCHES.decode(frame), time.time_ns()))
+
+    async def _save(self, lease: Lease, offset: int) -> None:
+        self._outbox.put(self._joiner.flush(time.time_ns(), force=True))
+        snapshot = self._joiner.snapshot()
+        # Dying here repeats windows; the reverse order would lose them.
+        await self._outbox.acknowledged()
+        await lease.save(snapshot, offset)
+
+
+class DetectPartition(Partition):
+    def __init__(self, slot: Slot, context: Context, rules_for: Callable[[str], Rules]) -> None:
+        super().__init__(slot, context)
+        self._rules_for = rules_for
+        self._changes: list[Change] = []
+        self._reports: dict[str, JobReport] = {}
+
+    def tick(self, observers: Observers) -> None:
+        if not self.active:
+            return
+        changes: list[Change] = []
+        reports: list[JobReport] = []
+        now_ns = time.time_ns()
+        with self._guarded():
+            changes = self._judge.tick(now_ns, caught_up=self.caught_up)
+            reports = self._judge.reports(now_ns, force=bool(changes))
+        self._reports.update((report.status.job, report) for report in reports)
+        if changes:
+            self._hold(self._changes + changes)
+            self._save_at = 0.0
+        if changes or reports:
+            self._wake.set()
+        if observers.on_reports and reports:
+            observers.on_reports(reports)
+        if observers.on_change:
+            for change in changes:
+                observers.on_change(change)
+
+    def _restore(self, snapshot: bytes | None) -> None:
+        self._judge = Judge(self._rules_for, snapshot)
+
+    def _apply(self, frame: bytes) -> None:
+        self._judge.apply(WINDOWS.decode(frame), time.time_ns())
+
+    async def _save(self, lease: Lease, offset: int) -> None:
+        snapshot = self._judge.snapshot()
+        changes, self._changes = self._changes, []
+        try:
+            await lease.save(snapshot, offset, changes)
+        except BaseException:
+            self._hold(changes + self._changes)
+            raise
+
+    async def _publish(self, lease: Lease) -> None:
+        reports, self._reports = self._reports, {}
+        try:
+            if reports:
+                await lease.publish(list(reports.values()))
+        except BaseException:
+            self._reports = reports | self._reports
+            raise
+
+    def _hold(self, changes: list[Change]) -> None:
+        self._changes = changes[-MAX_UNSAVED_CHANGES:]
+        if excess := len(changes) - len(self._changes):
+            text = f"{self.slot} drops its oldest alerts, which Redis has not taken"
+            self._monitor.trouble("changes_dropped", text, excess)

@@ -1,0 +1,58 @@
+"""`rankwatch watch`, as a process."""
+
+import asyncio
+
+import orjson
+import pytest
+
+from rankwatch.sinks.connection import connect
+from rankwatch.sinks.store import RedisStore
+from tests.support.cluster import Cluster
+from tests.support.playback import DATA, Playback
+from tests.support.processes import wait_until
+from tests.support.slack import FakeSlack
+
+
+@pytest.fixture
+def playback(tmp_path):
+    playback = Playback(DATA / "stuck-3d", tmp_path / "traces")
+    playback.start(skip_s=playback.lead_s)
+    yield playback
+    playback.stop()
+
+
+def test_it_prints_and_announces_a_hang_with_no_service(tmp_path, playback):
+    with FakeSlack() as slack, Cluster(tmp_path, slack_webhook=slack.webhook_url) as cluster:
+        watch = cluster.start("watch", tmp_path / "traces", "--json", "--job", "llama")
+        wait_until(lambda: watch.out and slack.messages, what="the verdict")
+
+        assert watch.stop() == 0
+        (incident,) = map(orjson.loads, watch.out.splitlines())
+        assert (incident["job"], incident["kind"], incident["culprits"]) == ("llama", "hang", [6])
+        assert len(slack.messages) == 1
+        assert "Traceback" not in watch.err
+        assert not list(cluster.cwd.iterdir())
+
+
+def test_two_share_a_redis_with_a_worker(tmp_path, playback, redis_server, prefix):
+    async def scenario(cluster):
+        async with connect(cluster.settings) as client:
+            store = RedisStore(client, cluster.settings)
+            lease = await store.claim("detect", 0)
+            await lease.save(b"the worker's", 7)
+            watches = [cluster.start("watch", tmp_path / "traces", "--job", job) for job in "ab"]
+
+            def both_hung():
+                jobs = cluster.output("status")["jobs"]
+                return {job["job"]: job["state"] for job in jobs} == {"a": "hung", "b": "hung"}
+
+            wait_until(lambda: all("Rank 6" in watch.out for watch in watches), what="verdicts")
+            wait_until(both_hung, what="both jobs in Redis")
+            assert [watch.stop() for watch in watches] == [0, 0]
+
+            await lease.publish([])  # Raises if the worker has been fenced.
+            assert (await store.claim("detect", 0)).snapshot == b"the worker's"
+            assert not await client.exists(store.keys.outbox)
+
+    with Cluster(tmp_path, redis=redis_server.url, prefix=prefix) as cluster:
+        asyncio.run(scenario(cluster))

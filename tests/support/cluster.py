@@ -1,0 +1,80 @@
+"""Workers and tailers as real processes, on a real Kafka and Redis."""
+
+import asyncio
+import re
+import subprocess
+import sys
+
+import orjson
+
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import connect
+from rankwatch.sinks.queries import Queries
+from tests.support.processes import Process, wait_until
+
+RANKWATCH = (sys.executable, "-m", "rankwatch")
+_ASSIGNMENT = re.compile(r"events partitions (\[.*\]) and windows partitions (\[.*\])")
+
+
+class Cluster:
+    """Starts commands with the same `settings`. Leaving it ends them and prints their logs."""
+
+    def __init__(self, folder, **settings):
+        self.settings = Settings(**settings)
+        self.workers = []
+        self._folder = folder
+        self._env = {f"RANKWATCH_{key.upper()}": value for key, value in settings.items()}
+        self._processes = []
+        self.cwd = folder / "cwd"
+        self.cwd.mkdir(parents=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        for process in self._processes:
+            process.reap()
+            if failure:
+                print(f"$ {' '.join(process.args)}\n{process.err[-8000:]}")
+
+    def start(self, *arguments):
+        stem = self._folder / f"{len(self._processes)}-{arguments[0]}"
+        self._processes.append(Process([*RANKWATCH, *arguments], stem, self._env, self.cwd))
+        return self._processes[-1]
+
+    def start_workers(self, count):
+        """Returns once the living workers have shared out the partitions."""
+        self.workers += [self.start("worker") for _ in range(count)]
+        wait_until(self._balanced, 120, "the workers to share the partitions")
+
+    def start_tails(self, folders):
+        state = self._folder / "state"
+        return [self.start("tail", path, "--state-dir", state / path.name) for path in folders]
+
+    def output(self, *arguments):
+        """Runs a command that prints JSON to its end."""
+        process = self.start(*arguments, "--json")
+        if process.wait(120):
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        return orjson.loads(process.out)
+
+    def job(self):
+        """The most urgent job in Redis, or None. Cheap enough to poll, unlike `status`."""
+
+        async def read():
+            async with connect(self.settings) as client:
+                return await Queries(client, self.settings).jobs()
+
+        return next(iter(asyncio.run(read()).items), None)
+
+    @staticmethod
+    def partitions_of(worker):
+        """Its events partitions and its windows partitions."""
+        found = _ASSIGNMENT.findall(worker.err)
+        return tuple(orjson.loads(text) for text in found[-1]) if found else ([], [])
+
+    def _balanced(self):
+        shares = [self.partitions_of(w)[0] for w in self.workers if w.poll() is None]
+        assert shares, "every worker has exited"
+        held = sorted(partition for share in shares for partition in share)
+        return all(shares) and held == list(range(self.settings.partitions))
