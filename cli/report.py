@@ -14,6 +14,7 @@ MOST_RANKS = 16
 _MOST_OPERATIONS = 12
 _MOST_RESOLVED = 10
 _RESOLVED_IN_FULL = 3
+_WIDEST_HOST = 16
 
 _JOB_STYLES = {
     "hung": "bold red",
@@ -111,10 +112,11 @@ def _urgency(rank: RankStatus) -> int:
 def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> None:
     if not ranks:
         return
+    domain = _long_domain([rank.host for rank in ranks])
     rows = [
         (
             _number(rank.rank) or text("?"),
-            text(rank.host),
+            text(rank.host.removesuffix(domain)),
             text(rank.state, _RANK_STYLES.get(rank.state, "")),
             _number(rank.step),
             _time(rank.own_ns),
@@ -127,6 +129,15 @@ def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> Non
     screen.blank()
     screen.table((">Rank", "Host", "State", ">Step", ">Own", ">Wait", ">Excess", "Doing"), rows)
     _print_more(screen, total - len(ranks), "more rank")
+    if domain:
+        screen.line(text(f"Host names end in {domain}", "dim"))
+
+
+def _long_domain(hosts: Sequence[str]) -> str:
+    """The domain that all hosts share, where it would crowd the table."""
+    domains = {host.partition(".")[2] for host in hosts}
+    crowded = len(domains) == 1 and max(map(len, hosts)) > _WIDEST_HOST
+    return f".{domains.pop()}" if crowded and all(domains) else ""
 
 
 def _print_operations(screen: Screen, operations: Sequence[Operation]) -> None:
