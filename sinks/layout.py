@@ -42,6 +42,10 @@ class DeliveryError(msgspec.Struct, kw_only=True):
     event: str | None = None
     v: int = VERSION
 
+    def __str__(self) -> str:
+        what = f"an alert for job {self.job}" if self.job else "alerts"
+        return f"{what} did not reach {self.sink}: {self.reason}"
+
 
 class Keys:
     """The keys of one installation. A prefix has no colon, so no two installations collide."""
