@@ -1,0 +1,137 @@
+"""What has been read of one traced process, over all its files, and the chunks that tell of it."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+import msgspec
+
+from rankwatch.batches import Chunk
+from rankwatch.events import Begin, End, Event, Exit, Group, Meta, Off
+from rankwatch.limits import MAX_FILES, MAX_GROUPS, MAX_OPEN_SPANS
+
+STANDING_EVERY_NS = 15_000_000_000
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(msgspec.msgpack.encode(parts), digest_size=12).hexdigest()
+
+
+@dataclass(slots=True)
+class Part:
+    """The events of one process in one file, and in any copy of that file."""
+
+    name: str
+    opened_ts: int
+    sent: int
+    """How many have been handed out, in this run or an earlier one."""
+    seen: int = 0
+    """How many have been read in this run."""
+
+
+@dataclass(slots=True)
+class Sight:
+    """How far the files of a process had been read at the last poll."""
+
+    behind: bool
+    age_ns: int
+    looked_ns: int
+    """A time at or before the look that showed where they end."""
+
+
+class Process:
+    def __init__(self, meta: Meta, job: str, now_ns: int) -> None:
+        self.meta = meta
+        self.job = job
+        self.parts: dict[str, Part] = {}
+        self.groups: dict[str, Group] = {}
+        self.ending: Exit | Off | None = None
+        self.active_ns = now_ns
+        """When its last event had been read."""
+        self.sight = Sight(behind=True, age_ns=0, looked_ns=now_ns)
+        self.seen_ns = now_ns
+        """When it last had a file."""
+        self._open: dict[int, Begin] = {}
+        self._newest = Part(digest(meta.process), opened_ts=-1, sent=0)
+        self._chunks: list[Chunk] = []
+        self._idle_ns = 0
+        self._standing_due_ns = now_ns
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._chunks)
+
+    def part(self, name: str, opened_ts: int, sent: int) -> Part:
+        part = self.parts.setdefault(name, Part(name, opened_ts, sent))
+        if part.opened_ts >= self._newest.opened_ts:
+            self._newest = part
+        return part
+
+    def forget_parts(self, in_use: Iterable[str]) -> None:
+        """The newest stay without a file, since a copy of theirs may yet turn up."""
+        if len(self.parts) > MAX_FILES:
+            for name in set(list(self.parts)[:-MAX_FILES]).difference(in_use):
+                del self.parts[name]
+
+    def announce(self, groups: list[Event], now_ns: int) -> None:
+        """Groups that cannot be numbered yet go out as standing events."""
+        self.remember(groups)
+        self._standing_due_ns = self.active_ns = now_ns
+        self._idle_ns = 0
+
+    def take(self, part: Part, first: int, events: list[Event], now_ns: int) -> None:
+        """Accepts events from position `first` of a part. Those already sent are not sent again."""
+        end = first + len(events)
+        if end <= part.seen:
+            return
+        self.remember(events[part.seen - first : part.sent - first])
+        if end > part.sent:
+            fresh = events[part.sent - first :]
+            if self._chunks and self._chunks[-1].file == part.name:
+                self._chunks[-1].events += fresh
+            else:
+                standing = self._standing(now_ns)
+                self._chunks.append(Chunk(self.meta, part.name, part.sent, fresh, standing))
+            self.remember(fresh)
+            part.sent = end
+        part.seen = end
+        self.active_ns, self._idle_ns = now_ns, 0
+
+    def chunks(self, now_ns: int) -> list[Chunk]:
+        """The news since the last call, or else a heartbeat."""
+        chunks, self._chunks = self._chunks, []
+        behind = self.sight.behind
+        if not behind:
+            self._idle_ns = max(0, self.sight.looked_ns - self.active_ns)
+        if not chunks:
+            # In the midst of a replay, begins would look open that the workers know have ended.
+            standing = [] if behind else self._standing(now_ns)
+            chunks = [Chunk(self.meta, self._newest.name, self._newest.sent, [], standing)]
+        for chunk in chunks:
+            chunk.behind, chunk.age_ns = True, self.sight.age_ns
+        chunks[-1].behind, chunks[-1].idle_ns = behind, self._idle_ns
+        return chunks
+
+    def _standing(self, now_ns: int) -> list[Event]:
+        if now_ns < self._standing_due_ns:
+            return []
+        self._standing_due_ns = now_ns + STANDING_EVERY_NS
+        ending = [self.ending] if self.ending else []
+        return [*self.groups.values(), *self._open.values(), *ending]
+
+    def remember(self, events: list[Event]) -> None:
+        """Keeps those of the events that are still standing after them."""
+        begins = self._open
+        for event in events:
+            if type(event) is Begin:
+                begins[event.id] = event
+            elif type(event) is End:
+                begins.pop(event.id, None)
+            elif type(event) is Group:
+                if len(self.groups) < MAX_GROUPS or event.group in self.groups:
+                    self.groups[event.group] = event
+            elif isinstance(event, Exit | Off):
+                self.ending = event
+        for lost in list(islice(begins, max(0, len(begins) - MAX_OPEN_SPANS))):
+            del begins[lost]

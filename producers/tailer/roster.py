@@ -1,0 +1,115 @@
+"""The processes that a tailer knows, and the batches that tell of them."""
+
+import logging
+import socket
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from rankwatch.batches import Batch, Origin, Skips
+from rankwatch.events import Meta
+from rankwatch.limits import MAX_PROCESSES_PER_HOST
+from rankwatch.producers.tailer.process import Process
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_NS = 700_000_000  # Under a second by more than a poll.
+ENDED_NS = 60_000_000_000  # Long enough for the goodbye that follows the end of a pod's ranks.
+GONE_NS = 10_000_000_000
+DEFAULT_JOB = "default"
+
+_Key = tuple[str, str]
+
+
+class Roster:
+    def __init__(self, job: str | None, origin: Origin, sent: dict[str, int]) -> None:
+        self.processes: dict[str, Process] = {}
+        self._job = job
+        self._origin = origin
+        self._hostname = socket.gethostname()
+        self._sent_before = sent
+        self._named_jobs: set[str] = set()
+        self._due_ns: dict[_Key, int] = {}
+        self._latest: dict[_Key, Batch] = {}
+        self._overflowed = False
+
+    def notice(self, meta: Meta) -> None:
+        if meta.job and len(self._named_jobs) < 2:
+            self._named_jobs.add(meta.job)
+
+    def process(self, meta: Meta, now_ns: int) -> Process | None:
+        """The process that `meta` describes, or None if there is no room for another."""
+        if known := self.processes.get(meta.process):
+            return known
+        if len(self.processes) >= MAX_PROCESSES_PER_HOST:
+            if not self._overflowed:
+                log.warning(
+                    "over %d processes: further ones are left out; remove old traces, "
+                    "or share the paths among several tailers",
+                    MAX_PROCESSES_PER_HOST,
+                )
+            self._overflowed = True
+            return None
+        self.notice(meta)
+        only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else DEFAULT_JOB
+        process = self.processes[meta.process] = Process(
+            meta, self._job or meta.job or only, now_ns
+        )
+        return process
+
+    def sent_before(self, part: str) -> int:
+        return self._sent_before.get(part, 0)
+
+    def caught_up(self) -> None:
+        """Every file has been read, so what the old checkpoint holds besides is of files gone."""
+        if self.processes:
+            self._sent_before = {}
+
+    def sent(self) -> dict[str, int]:
+        parts = (part for process in self.processes.values() for part in process.parts.values())
+        return self._sent_before | {part.name: part.sent for part in parts}
+
+    def batches(
+        self, now_ns: int, skips: Iterable[tuple[Process, Skips]], goodbye: bool
+    ) -> list[Batch]:
+        """A batch for each job and host that has news, or is due a heartbeat."""
+        live: defaultdict[_Key, list[Process]] = defaultdict(list)
+        for name, process in list(self.processes.items()):
+            if now_ns - process.seen_ns > GONE_NS and not process.has_news:
+                del self.processes[name]
+            elif process.has_news or not process.ending or now_ns - process.active_ns <= ENDED_NS:
+                live[self._key(process)].append(process)
+        batches: dict[_Key, Batch] = {}
+        for key, processes in live.items():
+            if goodbye or now_ns >= self._due_ns.get(key, 0) or any(p.has_news for p in processes):
+                chunks = [chunk for process in processes for chunk in process.chunks(now_ns)]
+                batches[key] = Batch(*key, chunks, origin=self._origin, goodbye=goodbye)
+        for process, skipped in skips:
+            if batch := batches.get(self._key(process)):
+                batch.skips.append(skipped)
+        self._due_ns = {
+            key: now_ns + HEARTBEAT_NS if key in batches else self._due_ns[key] for key in live
+        }
+        # Replaced whole, since `standstill` reads it from another thread.
+        self._latest = {
+            key: _without_news(batches[key]) if key in batches else self._latest[key]
+            for key in live
+        }
+        return list(batches.values())
+
+    def standstill(self, goodbye: bool) -> list[Batch]:
+        return [replace(batch, goodbye=goodbye) for batch in self._latest.values()]
+
+    def _key(self, process: Process) -> _Key:
+        return process.job, process.meta.host or self._hostname
+
+
+def _without_news(batch: Batch) -> Batch:
+    chunks = {
+        chunk.meta.process: replace(
+            chunk, first=chunk.first + len(chunk.events), events=[], standing=[], behind=True
+        )
+        for chunk in batch.chunks
+    }
+    return replace(batch, chunks=list(chunks.values()), skips=[])

@@ -1,0 +1,145 @@
+"""The tailer: shares each poll's budget among the files, and sums up what it saw."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rankwatch.batches import Batch, Origin
+from rankwatch.producers.tailer.checkpoint import Checkpoint, CheckpointFile
+from rankwatch.producers.tailer.discovery import Discovery
+from rankwatch.producers.tailer.files import Files
+from rankwatch.producers.tailer.process import Sight
+from rankwatch.producers.tailer.roster import Roster
+from rankwatch.producers.tailer.trace import Trace
+
+POLL_BYTES = 2 << 20
+_LEAST_SHARE_BYTES = 16 << 10
+_NEW_FILES_PER_POLL = 512
+_NOWHERE = Origin()
+
+
+class Tailer:
+    """Follows files and folders, which need not exist yet.
+
+    One thread at a time may use it, except for `standstill` and `save`.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        *,
+        job: str | None = None,
+        origin: Origin = _NOWHERE,
+        state_dir: Path | None = None,
+        clock: Callable[[], int] = time.monotonic_ns,
+    ) -> None:
+        self.behind = False
+        """The last poll ran out of budget: poll again at once."""
+        self._clock = clock
+        self._store = CheckpointFile(state_dir) if state_dir else None
+        saved = self._store.load() if self._store else Checkpoint()
+        self._roster = Roster(job, origin, saved.sent)
+        self._files = Files(Discovery(paths, state_dir), self._roster, saved.seeds, clock)
+
+    def poll(self) -> list[Batch]:
+        """What is new, and the heartbeats that are due. Blocks on the disk; its work is bounded."""
+        return self._poll(goodbye=False)
+
+    def goodbye(self) -> list[Batch]:
+        """A last poll, which tells every job and host that the producer was told to stop."""
+        return self._poll(goodbye=True)
+
+    def hold(self) -> None:
+        """Instead of a poll, while batches cannot be taken.
+
+        Opens new files, so that a rotation cannot take them away, and lets go of deleted ones.
+        """
+        self._files.refresh()
+        self._locate()
+
+    def standstill(self, goodbye: bool = False) -> list[Batch]:
+        """Heartbeats that say `behind`, for another thread to send while a poll is blocked."""
+        return self._roster.standstill(goodbye)
+
+    def checkpoint(self) -> Checkpoint:
+        """The position after every batch returned so far. Save it once those are delivered."""
+        return Checkpoint(sent=self._roster.sent(), seeds=self._files.seeds())
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if self._store:
+            self._store.save(checkpoint)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _poll(self, goodbye: bool) -> list[Batch]:
+        self._files.refresh()
+        located = self._locate()
+        self.behind = self._read(located) or not located
+        now_ns = self._clock()
+        self._survey(now_ns, located)
+        skips = [skipped for trace in self._files if (skipped := trace.skips())]
+        return self._roster.batches(now_ns, skips, goodbye)
+
+    def _locate(self) -> bool:
+        """Finds the place of each new file, and says whether it got through them all."""
+        room = _NEW_FILES_PER_POLL
+        for trace in self._files:
+            if trace.needs_place and not trace.failed:
+                room -= not trace.placed_size
+                if room < 0:
+                    return False
+                trace.locate()
+                self._files.used(trace)
+                if trace.place.meta:
+                    self._roster.notice(trace.place.meta)
+        return True
+
+    def _read(self, located: bool) -> bool:
+        """Gives each lane a share, the longest unserved first. Says whether the budget ran out."""
+        lanes: defaultdict[object, list[Trace]] = defaultdict(list)
+        for trace in self._files:
+            # While some files have no place, any of them may come before one not yet begun.
+            if trace.has_work and (located or trace.reader.offset):
+                lanes[trace.place.lane].append(trace)
+        budget, cut_short = POLL_BYTES, False
+        queue = sorted(lanes.values(), key=lambda lane: max(trace.served_ns for trace in lane))
+        for index, lane in enumerate(queue):
+            share = min(budget, max(_LEAST_SHARE_BYTES, budget // (len(queue) - index)))
+            cost = self._read_lane(lane, share)
+            budget = max(0, budget - cost)
+            cut_short |= cost >= share and any(trace.has_work for trace in lane)
+        return cut_short
+
+    def _read_lane(self, lane: list[Trace], share: int) -> int:
+        cost = 0
+        for trace in sorted(lane, key=lambda trace: trace.place.opened_ts):
+            if trace.place.meta:  # Even with no share left, so that it is reported as behind.
+                self._roster.process(trace.place.meta, self._clock())
+            if cost < share:
+                cost += trace.read(share - cost)
+                self._files.used(trace)
+            if trace.has_work:
+                break
+        return cost
+
+    def _survey(self, now_ns: int, located: bool) -> None:
+        """Tells each process how far its files have been read."""
+        traces_of: defaultdict[str, list[Trace]] = defaultdict(list)
+        for trace in self._files:
+            trace.report(now_ns)
+            for name in trace.processes:
+                traces_of[name].append(trace)
+        for name, traces in traces_of.items():
+            if process := self._roster.processes.get(name):
+                process.seen_ns = now_ns
+                process.sight = Sight(
+                    behind=not located or any(trace.behind for trace in traces),
+                    age_ns=min(trace.reader.age_ns for trace in traces),
+                    # Since then, the process may have gone on in a file that is not yet found.
+                    looked_ns=self._files.scanned_ns,
+                )
+                process.forget_parts(part for trace in traces for part in trace.parts)
+        if located and not any(trace.unread or trace.awaits_end for trace in self._files):
+            self._roster.caught_up()

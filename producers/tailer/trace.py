@@ -1,0 +1,265 @@
+"""One followed file: decodes what is new in it, and hands the events to their processes."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rankwatch.batches import Skips
+from rankwatch.events import Event, Group, Meta
+from rankwatch.limits import MAX_GROUPS
+from rankwatch.producers.decoder import Decoder, Segment
+from rankwatch.producers.gunzip import GZIP_MAGIC
+from rankwatch.producers.tailer.place import Place, find_place
+from rankwatch.producers.tailer.process import Part, Process, digest
+from rankwatch.producers.tailer.reader import Reader, Rewritten
+from rankwatch.producers.tailer.roster import Roster
+
+log = logging.getLogger(__name__)
+
+COMPLETE_AFTER_NS = 2_000_000_000
+_REVALIDATE_NS = 1_000_000_000
+_REPORT_EVERY_NS = 60_000_000_000
+_PIECE_BYTES = 128 << 10
+_GZIP_PIECE_BYTES = 4 << 10
+_BYTES_PER_EVENT = 64  # Charged to the budget, for files that hold more than their size suggests.
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """Where this file stands among the events of one process."""
+
+    process: Process
+    part: Part | None = None
+    count: int = 0
+    preamble: list[Event] = field(default_factory=list)
+
+
+class Trace:
+    def __init__(
+        self, reader: Reader, roster: Roster, seed: list[Event], clock: Callable[[], int]
+    ) -> None:
+        self.reader = reader
+        self.listed = True
+        """The last scan found it."""
+        self.failed = False
+        self.active_ns = clock()
+        """When it last changed, was read, or was still listed."""
+        self.served_ns = 0
+        self._roster = roster
+        self._clock = clock
+        self._changed_ns = self._revalidated_ns = self.active_ns
+        self._report_due_ns = 0
+        self._start(seed)
+
+    def _start(self, seed: list[Event]) -> None:
+        self.reader.rewind()
+        self.place = Place()
+        self.placed_size = 0
+        self._seed = seed
+        self._decoder = Decoder(Path(self.reader.path), seed)
+        self._cursors: dict[str, _Cursor] = {}
+        self._last: Process | None = None
+        self._headless = False
+        self._finished = False
+        self._piece_bytes = _GZIP_PIECE_BYTES
+        self._reported = 0
+
+    @property
+    def rejected(self) -> bool:
+        return self._decoder.rejected is not None
+
+    @property
+    def unread(self) -> int:
+        return 0 if self.rejected else self.reader.unread
+
+    @property
+    def behind(self) -> bool:
+        """It holds more than has been read, or it cannot be told whether it does."""
+        return self.unread > 0 or (self.failed and self.listed)
+
+    @property
+    def awaits_end(self) -> bool:
+        """Its format is read whole, and that has not happened yet."""
+        return self._decoder.whole and not self._finished and not self.rejected
+
+    @property
+    def needs_place(self) -> bool:
+        return not self.place.final and self.placed_size != self.reader.size
+
+    @property
+    def has_work(self) -> bool:
+        return not self.failed and (self.unread > 0 or self._complete)
+
+    @property
+    def processes(self) -> set[str]:
+        """Those that wrote to it. Until a truncated file shows otherwise, its last writer."""
+        if self._cursors:
+            return set(self._cursors)
+        meta = self.place.meta or (self._seed[0] if self._seed else None)
+        return {meta.process} if isinstance(meta, Meta) else set()
+
+    @property
+    def parts(self) -> set[str]:
+        return {cursor.part.name for cursor in self._cursors.values() if cursor.part}
+
+    @property
+    def seed(self) -> list[Event]:
+        """What a later reader of this path needs, if it finds no meta line."""
+        return self._seed if self._headless else self._writer()
+
+    def look(self) -> None:
+        now_ns = self._clock()
+        if self._last and self.listed and now_ns - self._revalidated_ns >= _REVALIDATE_NS:
+            self._revalidated_ns = now_ns
+            self.reader.revalidate()
+        try:
+            if self.reader.look():
+                self._changed_ns = self.active_ns = now_ns
+                if self.reader.offset:
+                    self._check_growth()
+            if self.failed:
+                self.reader.verify()
+            self.failed = False
+        except Rewritten:
+            self._restart()
+        except OSError as error:
+            self._fail(error)
+
+    def locate(self) -> None:
+        try:
+            self.place = find_place(self.reader, self._seed)
+            self.placed_size = self.reader.size
+        except OSError as error:
+            self._fail(error)
+
+    def read(self, budget: int) -> int:
+        """Reads about `budget` bytes at most, and returns what that cost."""
+        cost = 0
+        try:
+            while cost < budget and self.unread:
+                data = self.reader.read(min(self._piece_bytes, budget - cost), self._clock())
+                if not data:
+                    break
+                if self.reader.offset == len(data) and not GZIP_MAGIC.startswith(data[:2]):
+                    self._piece_bytes = _PIECE_BYTES
+                read_ns = time.time_ns()
+                events = self._deliver(self._decoder.feed(data, read_ns), read_ns)
+                cost += max(len(data), events * _BYTES_PER_EVENT)
+        except Rewritten:
+            self._restart()
+        except OSError as error:
+            self._fail(error)
+        if self._complete:
+            self._finished = True
+            cost += self._deliver(self._decoder.finish(), None) * _BYTES_PER_EVENT
+        if cost:
+            self.served_ns = self.active_ns = self._clock()
+        if self.rejected:
+            log.info("ignoring %s: %s", self.reader.path, self._decoder.rejected)
+            self.reader.close()
+        return cost
+
+    def skips(self) -> tuple[Process, Skips] | None:
+        """The lines that were of no use, and the process to whose job they are counted."""
+        if not self._decoder.skipped or not self._cursors:
+            return None
+        process = next(iter(self._cursors.values())).process
+        problems = self._decoder.problems
+        # Another tailer may know the file by another path.
+        first = problems[0].rpartition(Path(self.reader.path).suffix + ":")[2] if problems else ""
+        name = digest(process.meta.process, self.reader.inode[1], first)
+        return self._last or process, Skips(name, self._decoder.skipped, problems)
+
+    def report(self, now_ns: int) -> None:
+        """Logs newly skipped lines, at most once a minute."""
+        skipped = self._decoder.skipped
+        if skipped == self._reported or now_ns < self._report_due_ns:
+            return
+        problems = self._decoder.problems[self._reported :]
+        for problem in problems:
+            log.warning("skipped %s", problem)
+        if skipped > self._reported + len(problems):
+            log.warning("skipped %d lines of %s so far", skipped, self.reader.path)
+        self._reported, self._report_due_ns = skipped, now_ns + _REPORT_EVERY_NS
+
+    @property
+    def _complete(self) -> bool:
+        """A file of a format that is read whole has stopped growing."""
+        if not self.awaits_end or self.reader.unread:
+            return False
+        return self._clock() - self._changed_ns >= COMPLETE_AFTER_NS
+
+    def _check_growth(self) -> None:
+        self.reader.verify()
+        if self._finished and self.reader.unread:
+            self._start([])
+
+    def _writer(self) -> list[Event]:
+        if self._last is None:
+            return self._seed
+        native = self._last.meta.source == "native"
+        return [self._last.meta, *self._last.groups.values()] if native else []
+
+    def _restart(self) -> None:
+        if self._last:
+            log.warning(
+                "%s was truncated or overwritten: reading it from its start; "
+                "whatever followed byte %d before is lost, unless a copy holds it",
+                self.reader.path,
+                self.reader.offset,
+            )
+        self._start(self._writer())
+        self.look()
+
+    def _fail(self, error: OSError) -> None:
+        # A closed file that was renamed is found again by the next scan.
+        if not self.failed and error.errno != errno.ENOENT:
+            log.warning("cannot read %s, trying on: %s", self.reader.path, error.strerror)
+        self.failed = True
+
+    def _deliver(self, segments: list[Segment], read_ns: int | None) -> int:
+        now_ns = self._clock()
+        for segment in segments:
+            meta, events = segment.meta, segment.events
+            if self._last is None and self._seed and meta is self._seed[0]:
+                self._headless = True
+            if not (cursor := self._cursors.get(meta.process)):
+                if not (process := self._roster.process(meta, now_ns)):
+                    continue
+                cursor = self._cursors[meta.process] = _Cursor(process)
+            self._last = cursor.process
+            if cursor.part is None:
+                events = self._open_part(cursor, events, read_ns, now_ns)
+            if cursor.part:
+                cursor.process.take(cursor.part, cursor.count, events, now_ns)
+                cursor.count += len(events)
+        return sum(len(segment.events) for segment in segments)
+
+    def _open_part(
+        self, cursor: _Cursor, events: list[Event], read_ns: int | None, now_ns: int
+    ) -> list[Event]:
+        """Names the part after its first event that is no group, and returns its events so far.
+
+        A rotated file starts with the same meta and groups as the one before, and may get the
+        inode of a deleted one, so nothing earlier tells files apart.
+        """
+        seeded = {id(event) for event in self._seed}
+        cursor.process.remember([event for event in events if id(event) in seeded])
+        events = [event for event in events if id(event) not in seeded]
+        held = cursor.preamble = cursor.preamble + events
+        for index, event in enumerate(held):
+            if not isinstance(event, Group) or index == MAX_GROUPS:
+                # A time that was stamped on reading differs from tailer to tailer.
+                mark = replace(event, ts=0) if event.ts == read_ns else event
+                name = digest(cursor.process.meta.process, mark)
+                cursor.part = cursor.process.part(name, event.ts, self._roster.sent_before(name))
+                cursor.preamble = []
+                return held
+        if events:
+            cursor.process.announce(events, now_ns)
+        return []
