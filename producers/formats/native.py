@@ -1,7 +1,8 @@
 """The native trace format: one JSON object per line. docs/trace-format.md defines it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from operator import length_hint
 
 import msgspec
 import orjson
@@ -111,32 +112,33 @@ class NativeReader(Reader):
             _check_version(record.get("v"))
             self._meta = None  # What follows is another process's.
         if record:
-            self._out.skip(line, f"bad record: {error}")
+            self._out.skip(line, f"bad record: {error}".replace("$[0].", ""))
         else:
             self._out.skip(line, "not a complete JSON record")
 
     def _accept(self, events: list[Event], first: int) -> None:
         """Emits the valid ones among the records of consecutive lines."""
-        if self._meta is not None and _all_ordinary(events):
-            self._emit(self._meta, events)
-            return
-        for line, event in enumerate(events, first):
+        unseen = iter(events)
+        start = 0
+        while event := _next_unusual(unseen) if self._meta else next(unseen, None):
+            at = len(events) - length_hint(unseen) - 1
+            self._emit(events[start:at])
+            start = at + 1
             if isinstance(event, Meta):
-                self._start_process(event, line)
+                self._start_process(event, first + at)
             elif self._meta is None:
-                self._out.skip(line, "no valid meta record comes before this one")
+                self._out.skip(first + at, "no valid meta record comes before this one")
             elif isinstance(event, Group):
-                self._emit(self._meta, [Group(event.ts, event.group, event.ranks)])
-            elif isinstance(event, Begin) and not _all_ordinary([event]):
-                self._out.skip(line, _lack(event))
-            else:
-                self._emit(self._meta, [event])
+                self._emit([Group(event.ts, event.group, event.ranks)])
+            elif isinstance(event, Begin):
+                self._out.skip(first + at, _lack(event))
+        self._emit(events[start:] if start else events)
 
-    def _emit(self, meta: Meta, events: list[Event]) -> None:
-        if events:
+    def _emit(self, events: list[Event]) -> None:
+        if events and self._meta:
             if self._inherited:
                 events, self._inherited = self._inherited + events, []
-            self._out.emit(meta, events)
+            self._out.emit(self._meta, events)
 
     def _start_process(self, meta: Meta, line: int) -> None:
         _check_version(meta.v)
@@ -152,22 +154,22 @@ class NativeReader(Reader):
             self._out.emit(meta, [])
 
 
-def _all_ordinary(events: list[Event]) -> bool:
-    """Whether there is no Meta, Group or incomplete Begin. It is hot, so it calls little."""
+def _next_unusual(events: Iterator[Event]) -> Event | None:
+    """The next Meta, Group or incomplete Begin. It sees every event, so it makes no calls."""
     for event in events:
         if type(event) is End:
             continue
         if type(event) is Begin:
             if event.cat == "coll":
                 if event.group is None or event.seq is None:
-                    return False
+                    return event
             elif event.cat == "p2p" and (
                 event.peer is None or event.seq is None or event.name not in _DIRECTIONS
             ):
-                return False
+                return event
         elif type(event) is Meta or type(event) is _GroupLine:
-            return False
-    return True
+            return event
+    return None
 
 
 def _lack(begin: Begin) -> str:
