@@ -39,10 +39,9 @@ async def watch(
             await once_reachable(shown.ping)
         agents = LocalAgents(settings, _GuestStore(alerts, shown), Observers(on_change, on_reports))
         tailer = Tailer(paths, job=settings.job, origin=Origin(node=settings.node))
-        jobs = [agents.run(), _follow(tailer, agents, settings.poll_s)]
-        if settings.slack_webhook:
-            jobs.append(run_notifiers(private, settings))
-        await first_to_end(*jobs)
+        await first_to_end(
+            agents.run(), _follow(tailer, agents, settings.poll_s), run_notifiers(private, settings)
+        )
 
 
 async def _follow(tailer: Tailer, agents: LocalAgents, poll_s: float) -> None:

@@ -184,15 +184,15 @@ class Worker:
         reason = describe(self._app.crash_reason) if self._app.crash_reason else "no reason given"
         raise ServiceError(f"the Kafka consumer stopped ({reason}): start the worker again")
 
-    async def _on_revoked(self, app: object, revoked: set[TP], **_: object) -> None:
+    async def _on_revoked(self, *_: Any, **__: Any) -> None:
         self._joined = False
         await self.pipeline.release()
 
-    async def _on_assigned(self, app: object, assigned: set[TP], **_: object) -> None:
+    async def _on_assigned(self, *_: Any, **__: Any) -> None:
         await self.pipeline.release()
         if self._stopping:
             return
-        slots = sorted(self._bus.slot(tp) for tp in assigned)
+        slots = sorted(self._bus.slot(tp) for tp in self._app.consumer.assignment())
         self.pipeline.assign(slots)
         self._joined = True
         joins = [slot.partition for slot in slots if slot.stage == "join"]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import faust
+from faust.app import base
 
 from rankwatch.batches import Batch
 from rankwatch.ports import StateStore
@@ -20,7 +21,7 @@ _FEED_LATE_S = 2
 
 
 class _BrokerlessApp(App):
-    class BootStrategy(faust.App.BootStrategy):  # type: ignore[name-defined,misc]
+    class BootStrategy(base.BootStrategy):
         enable_kafka = False
 
 

@@ -1,0 +1,218 @@
+"""The agents on in-memory channels, where a test decides what fails and when."""
+
+import asyncio
+import contextlib
+import queue
+import random
+import time
+
+import pytest
+
+from rankwatch.errors import ServiceError
+from rankwatch.events import Meta
+from rankwatch.limits import MAX_MESSAGE_BYTES
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import embedded
+from rankwatch.sinks.store import RedisStore
+from rankwatch.streams.agents.bus import Slot
+from rankwatch.streams.agents.memory import MemoryBus
+from rankwatch.streams.agents.outbox import frames
+from rankwatch.streams.agents.pipeline import Pipeline
+from rankwatch.streams.agents.stages import Observers
+from rankwatch.streams.agents.watchdog import Watchdog
+from rankwatch.streams.joiner import Joiner
+from rankwatch.windows import Pulse, Window, Windows
+from rankwatch.wire import BATCHES, WINDOWS
+from tests.support.live_job import SPANS, later, stuck_job, until
+
+SETTINGS = Settings(snapshot_s=0.1)
+
+
+class FlakyBus(MemoryBus):
+    def __init__(self):
+        super().__init__()
+        self.read_to_end_at = float("inf")
+        self.refusing = self.deaf = False
+        self.delivered = []
+        self.commits = {}
+
+    @property
+    def pulses(self):
+        return [message.caught_up for message in self.delivered if isinstance(message, Pulse)]
+
+    async def send(self, message):
+        if self.refusing:
+            raise ServiceError("no broker")
+        self.delivered.append(WINDOWS.decode(message.frame))
+        await super().send(message)
+
+    async def end_offsets(self, slots):
+        if self.deaf:
+            raise ServiceError("no broker")
+        return await super().end_offsets(slots)
+
+    async def commit(self, slot, offset):
+        self.commits[slot.stage] = offset
+
+
+class FlakyStore(RedisStore):
+    down = False
+
+    async def write(self, *arguments):
+        if self.down:
+            raise ServiceError("no Redis")
+        return await super().write(*arguments)
+
+
+class Rig:
+    def __init__(self):
+        self.redis = embedded()
+        self.store = FlakyStore(self.redis, SETTINGS)
+        self.bus = FlakyBus()
+        self.changes, self.reports = [], []
+        observers = Observers(self.changes.append, self.reports.extend)
+        self.pipeline = Pipeline(self.bus, self.store, SETTINGS, observers)
+        self.health = self.pipeline.health
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        await self.bus.app.start()
+        self.bus.app.flow_control.resume()
+        self.pipeline.assign([Slot("join", 0), Slot("detect", 0)])
+        task = asyncio.create_task(self.pipeline.run())
+        await until(lambda: all(p.active for p in self.pipeline.partitions), "the claims")
+        try:
+            yield self
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+            await self.bus.app.stop()
+
+    async def put(self, batch):
+        await self.bus.put("join", BATCHES.encode(batch))
+
+    async def all_spans(self):
+        await until(lambda: self.reports and self.reports[-1].status.spans == SPANS, "all spans")
+
+
+def on_rig(scenario):
+    async def main():
+        async with Rig().running() as rig:
+            await scenario(rig)
+
+    asyncio.run(main())
+
+
+def test_unusable_messages_are_set_aside_and_logged_once(monkeypatch, caplog):
+    apply = Joiner.apply
+
+    def raising_once(*_):
+        monkeypatch.setattr(Joiner, "apply", apply)
+        raise KeyError("a bug")
+
+    monkeypatch.setattr(Joiner, "apply", raising_once)
+
+    async def scenario(rig):
+        good = BATCHES.encode(stuck_job(0))
+        for frame in (b"junk", good[:-5], good[:3] + b"\x63" + good[4:], good, good):
+            await rig.bus.put("join", frame)
+        await rig.bus.put("detect", good)
+        await rig.all_spans()
+        assert rig.health.set_aside == 5
+
+    on_rig(scenario)
+    assert caplog.text.count("set_aside") == 1
+
+
+def test_nothing_is_committed_before_its_windows_are_acknowledged():
+    async def scenario(rig):
+        rig.bus.refusing = True
+        await rig.put(stuck_job(0))
+        await until(lambda: rig.health.kafka_errors >= 3, "retries")
+        assert "join" not in rig.bus.commits
+        assert rig.pipeline.in_outage
+
+        rig.bus.refusing = False
+        await rig.all_spans()
+        await until(lambda: rig.bus.commits.get("join") == 1, "the commit")
+
+    on_rig(scenario)
+
+
+def test_a_pulse_vouches_only_for_what_was_just_read_to_its_end():
+    async def scenario(rig):
+        await until(lambda: rig.bus.pulses[-1:] == [[0]], "a pulse that vouches")
+        rig.bus.deaf = True
+        await until(lambda: rig.bus.pulses[-1] == [], "a pulse that does not")
+        await rig.put(stuck_job(30))
+        await rig.all_spans()
+        assert not [change for change in rig.changes if change.incident.kind == "hang"]
+
+    on_rig(scenario)
+
+
+def test_an_alert_outlasts_a_redis_outage():
+    async def scenario(rig):
+        rig.store.down = True
+        batch, began = stuck_job(30), time.monotonic()
+        await rig.put(batch)
+
+        async def judged():
+            await rig.put(later(batch, 30 + time.monotonic() - began))
+            return rig.changes
+
+        await until(judged, "the verdict")
+        assert rig.changes[0].incident.culprits == [1]
+        assert not rig.bus.commits
+
+        rig.store.down = False
+        await until(lambda: rig.redis.exists(rig.store.keys.job("stuck")), "the report")
+        assert await rig.redis.xlen(rig.store.keys.outbox) == len(rig.changes)
+
+    on_rig(scenario)
+
+
+def test_a_fenced_partition_stops():
+    async def scenario(rig):
+        await rig.store.claim("join", 0)
+        await until(lambda: rig.health.fenced, "the fence")
+        assert [partition.active for partition in rig.pipeline.partitions] == [False, True]
+
+    on_rig(scenario)
+
+
+@pytest.mark.parametrize("stage", ["join", "detect"])
+def test_a_damaged_snapshot_starts_its_partition_empty(stage):
+    async def main():
+        rig = Rig()
+        await (await rig.store.claim(stage, 0)).save(b"damaged", 500)
+        async with rig.running():
+            await rig.put(stuck_job(0))
+            await rig.all_spans()
+            assert rig.health.bad_snapshots == 1
+
+    asyncio.run(main())
+
+
+def test_a_large_message_is_split_by_process():
+    noise = random.Random(1)
+
+    def window(rank, size):
+        return Window(Meta(0, 1, rank), 0, 0, 0, place=noise.randbytes(size).hex())
+
+    windows = [window(rank, 300_000) for rank in range(7)] + [window(7, 2 * MAX_MESSAGE_BYTES)]
+    parts = list(frames(Windows("job", "host", windows, {"digest": [0, 1]})))
+
+    assert parts.pop() is None
+    assert max(map(len, parts)) <= MAX_MESSAGE_BYTES
+    messages = [WINDOWS.decode(part) for part in parts]
+    assert [each for message in messages for each in message.windows] == windows[:7]
+    assert messages[0].groups == {"digest": [0, 1]}
+
+
+def test_the_watchdog_gives_up_with_the_last_fault():
+    reasons = queue.Queue()
+    watchdog = Watchdog(0.1, reasons.put)
+    watchdog.report("stuck")
+    with watchdog:
+        assert reasons.get(timeout=30) == "stuck"

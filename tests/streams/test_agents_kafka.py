@@ -1,0 +1,104 @@
+"""The agents on a real Kafka and Redis."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+
+import pytest
+from aiokafka import AIOKafkaProducer
+
+from rankwatch.cli.worker import work
+from rankwatch.errors import ServiceError
+from rankwatch.producers.kafka import ensure_topics
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import connect
+from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.store import RedisStore
+from rankwatch.streams.agents.kafka import Worker
+from rankwatch.wire import BATCHES
+from tests.support.live_job import SPANS, stuck_job, until
+
+# A worker whose fetcher has silently stopped, which Faust's users report.
+STUCK_WORKER = """
+import asyncio, sys
+from faust.transport.consumer import Consumer
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import connect
+from rankwatch.sinks.store import RedisStore
+from rankwatch.streams.agents import kafka
+
+async def main(address, url, prefix):
+    Consumer._drain_messages = lambda *_: asyncio.Event().wait()
+    kafka._STILL_S = 1
+    settings = Settings(redis=url, prefix=prefix)
+    store = RedisStore(connect(settings), settings)
+    await kafka.Worker(settings, store, [address], 1, patience_s=4).run()
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.fixture
+def settings(kafka, redis_server, prefix):
+    # No periodic snapshot falls within a test.
+    services = {"kafka": kafka.address, "redis": redis_server.url, "prefix": prefix}
+    settings = Settings(**services, partitions=1, snapshot_s=600, silence_s=6)
+    ensure_topics(settings)
+    return settings
+
+
+@contextlib.asynccontextmanager
+async def worker(settings, client):
+    running = Worker(settings, RedisStore(client, settings), [settings.kafka], 1)
+    task = asyncio.create_task(running.run())
+    try:
+        yield running.pipeline.health
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+def test_a_silent_job_is_still_judged_after_a_handover(settings):
+    async def scenario():
+        async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as producer:
+            for frame in (b"junk", None, BATCHES.encode(stuck_job(0))):
+                await producer.send_and_wait(settings.events_topic, frame, key=b"key")
+        async with connect(settings) as client:
+            queries = Queries(client, settings)
+
+            async def job_where(condition):
+                job = await queries.job("stuck")
+                return job if job and condition(job) else None
+
+            async with worker(settings, client) as health:
+                await until(lambda: job_where(lambda job: job.spans == SPANS), "all spans")
+                assert health.set_aside == 2
+            await client.delete(RedisStore(client, settings).keys.job("stuck"))
+            async with worker(settings, client) as health:
+                job = await until(lambda: job_where(lambda job: job.incidents), "an incident")
+                assert (job.spans, job.incidents[0].kind) == (SPANS, "no_signal")
+                assert (health.set_aside, health.replayed, health.missed) == (0, 0, 0)
+
+    asyncio.run(scenario())
+
+
+def test_a_worker_that_stops_consuming_exits(settings, spawn):
+    program = [sys.executable, "-c", STUCK_WORKER]
+    process = spawn(settings.kafka, settings.redis, settings.prefix, program=program)
+
+    assert process.wait(90) == 1
+    assert "has stopped consuming" in process.err
+
+
+@pytest.mark.parametrize("service", ["Kafka", "Redis"])
+def test_a_missing_service_is_awaited_and_then_named(service, redis_server, prefix, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
+        redis = f"redis://{nowhere}" if service == "Redis" else redis_server.url
+        with pytest.raises(ServiceError, match=f"{service} at {nowhere}"):
+            asyncio.run(work(Settings(kafka=nowhere, redis=redis, prefix=prefix), wait_s=1))
+
+    assert caplog.text.count("waiting up to") <= 1
