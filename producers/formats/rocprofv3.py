@@ -108,7 +108,10 @@ def _header(text: str) -> _Layout | None:
             names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in _cells(text, delimiter)]
         except csv.Error:
             continue
-        if all(column in names for column in _COLUMNS):
+        missing = [column for column in _COLUMNS if column not in names]
+        if len(missing) == 1:
+            raise InputError(f"a rocprofv3 trace without the column {missing[0].title()}")
+        if not missing:
             return _Layout(delimiter, [names.index(column) for column in _COLUMNS], len(names))
     return None
 

@@ -78,3 +78,7 @@ def test_the_published_sample():
     names = [event.name for event in events if isinstance(event, Begin)]
     assert (len(names), names.count("ncclAllReduce")) == (21, 5)
     assert sum(e.ts if isinstance(e, End) else -e.ts for e in events[1:]) == 430140109
+
+
+def test_a_missing_column_is_named():
+    assert "column Process_Id" in decode(CSV.replace(b"Process_Id", b"Who"))[0].rejected
