@@ -1,5 +1,6 @@
 """Clients for Redis, and its errors as one line."""
 
+import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +35,8 @@ def connect(settings: Settings) -> Redis:
             # One retry replaces a connection that a restart broke. Callers wait out the rest.
             retry=Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
         )
-        client.connection_pool.make_connection()  # Refuses unknown options now, not mid-run.
+        # Refuses unknown options now, not mid-run.
+        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
     except (ValueError, TypeError, exceptions.RedisError):
         # The cause is left out because it may quote the password.
         raise SettingsError(
@@ -54,6 +56,8 @@ def embedded() -> Redis:
 @contextmanager
 def service_errors(client: Redis) -> Iterator[None]:
     """Turns whatever goes wrong with Redis into ServiceError."""
+    task = asyncio.current_task()
+    cancellations = task.cancelling() if task else 0
     try:
         yield
     except (exceptions.RedisError, OSError) as error:
@@ -64,6 +68,11 @@ def service_errors(client: Redis) -> Iterator[None]:
             cause = cause.replace(password, "***")
         cause = printable(cause)[:200].rstrip(".")
         raise ServiceError(f"cannot use Redis at {where} ({cause}): {_remedy(error)}") from None
+    finally:
+        # redis-py writes through `asyncio.wait_for`, which on Python 3.11 swallows a cancellation
+        # that arrives as the write ends. The caller's loop would then never stop.
+        if task and task.cancelling() > cancellations:
+            raise asyncio.CancelledError
 
 
 def _check(url: str) -> None:
