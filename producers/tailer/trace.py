@@ -61,7 +61,8 @@ class Trace:
         self.place = Place()
         self.placed_size = 0
         self._seed = seed
-        self._decoder = Decoder(Path(self.reader.path), seed)
+        self._first_path = Path(self.reader.path)
+        self._decoder = Decoder(self._first_path, seed)
         self._cursors: dict[str, _Cursor] = {}
         self._last: Process | None = None
         self._headless = False
@@ -170,8 +171,8 @@ class Trace:
             return None
         process = next(iter(self._cursors.values())).process
         problems = self._decoder.problems
-        # Another tailer may know the file by another path.
-        first = problems[0].rpartition(Path(self.reader.path).suffix + ":")[2] if problems else ""
+        # The name must survive a rename, and another tailer may know the file by another path.
+        first = problems[0].removeprefix(str(self._first_path)) if problems else ""
         name = digest(process.meta.process, self.reader.inode[1], first)
         return self._last or process, Skips(name, self._decoder.skipped, problems)
 

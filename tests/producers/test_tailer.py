@@ -196,6 +196,7 @@ def test_other_files_are_logged_once_and_bad_lines_sparingly(trace, caplog):
     assert caplog.text.count("skipped") == 1
     assert f"{trace}:6: " in caplog.text
     assert batch.skips[0].lines == 20
-    assert len({batch.skips[0].file for batch in bench.batches}) == 1
+    trace.rename(trace.with_suffix(".1"))
     bench.poll(60)
+    assert len({batch.skips[0].file for batch in bench.batches}) == 1
     assert "skipped 20 lines" in caplog.text
