@@ -22,7 +22,7 @@ _PROGRESS_AFTER_S = 0.5
 @click.command("analyze")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print the jobs as JSON.")
-@click.option("--job", metavar="NAME", help="Name of the job that the traces belong to.")
+@click.option("--job", metavar="NAME", help="Judge all traces as one job of this name.")
 @click.option(
     "--world-size",
     metavar="N",
