@@ -32,6 +32,7 @@ class Roster:
         self._named_jobs: set[str] = set()
         self._due_ns: dict[_Key, int] = {}
         self._latest: dict[_Key, Batch] = {}
+        self._passed_on: list[Batch] = []
         self._overflowed = False
 
     def notice(self, meta: Meta) -> None:
@@ -91,15 +92,18 @@ class Roster:
         self._due_ns = {
             key: now_ns + HEARTBEAT_NS if key in batches else self._due_ns[key] for key in live
         }
-        # Replaced whole, since `standstill` reads it from another thread.
         self._latest = {
             key: _without_news(batches[key]) if key in batches else self._latest[key]
             for key in live
         }
         return list(batches.values())
 
+    def settle(self) -> None:
+        """The last batches have been passed on, so a heartbeat can no longer overtake them."""
+        self._passed_on = list(self._latest.values())
+
     def standstill(self, goodbye: bool) -> list[Batch]:
-        return [replace(batch, goodbye=goodbye) for batch in self._latest.values()]
+        return [replace(batch, goodbye=goodbye) for batch in self._passed_on]
 
     def _key(self, process: Process) -> _Key:
         return process.job, process.meta.host or self._hostname

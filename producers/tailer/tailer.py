@@ -55,6 +55,7 @@ class Tailer:
 
         Opens new files, so that a rotation cannot take them away, and lets go of deleted ones.
         """
+        self._roster.settle()
         self._files.refresh()
         self._locate()
 
@@ -74,6 +75,7 @@ class Tailer:
         self._files.close()
 
     def _poll(self, goodbye: bool) -> list[Batch]:
+        self._roster.settle()
         self._files.refresh()
         located = self._locate()
         self.behind = self._read(located) or not located

@@ -120,6 +120,15 @@ def test_goodbye_reads_the_rest(trace):
     assert bench.ids() == list(range(5))
 
 
+def test_heartbeats_from_another_thread_never_run_ahead_of_the_events(trace):
+    bench = Bench([trace])
+    bench.poll()
+    append(trace, begins(3, 5))
+    [unpublished] = bench.chunks()
+    [heartbeat] = bench.tailer.standstill()[0].chunks
+    assert (heartbeat.first, heartbeat.behind, heartbeat.events) == (unpublished.first, True, [])
+
+
 def test_a_file_may_hold_several_processes(trace):
     append(trace, header(1) + begins(0, 2) + header(0) + begins(3, 4))
     bench = Bench([trace])
