@@ -1,5 +1,7 @@
 """`rankwatch watch`: the whole live pipeline in one process."""
 
+import logging
+import os
 from pathlib import Path
 
 import click
@@ -10,6 +12,8 @@ from rankwatch.cli import config, live
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.cli.terminal import print_change
 from rankwatch.incidents import Change
+
+log = logging.getLogger(__name__)
 
 
 @click.command("watch")
@@ -24,6 +28,8 @@ def command(paths: tuple[Path, ...], as_json: bool, job: str | None, node: str |
     `rankwatch status` shows its jobs.
     """
     settings = config.load(job=job, node=node)
+    for path in paths:
+        log.info("following %s%s", path, "" if os.path.exists(path) else ", once it exists")
     run_until_signalled(live.watch(paths, settings, _print_json if as_json else print_change))
 
 
