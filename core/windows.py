@@ -10,6 +10,9 @@ from rankwatch.batches import Origin, Skips
 from rankwatch.events import Begin, Exit, Meta
 from rankwatch.ranks import RankItem
 
+EXCUSED_PHASES = frozenset({"checkpoint", "eval", "compile", "init"})
+"""Phases that may rightly take minutes."""
+
 Signature = tuple[str, int | None, str | None]
 """Operation, bytes and type of a collective. None where unknown or free to differ."""
 
@@ -59,7 +62,7 @@ class Mark(msgspec.Struct, array_like=True, gc=False):
 
 
 class OpenCall(msgspec.Struct, array_like=True, gc=False):
-    """The oldest unfinished call of a lane."""
+    """One of the two oldest unfinished calls of a lane."""
 
     lane: int
     """Index into the window's lanes."""
@@ -95,8 +98,6 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     step: int | None = None
     place: str = ""
     """Where in the program the process is; equal each time it passes there."""
-    excused_ns: int = 0
-    """When an excused phase last ended."""
     operations: dict[str, tuple[int, int, int]] = {}
     """Count, total and longest time, by span name."""
     heartbeat_ns: int = 0

@@ -1,0 +1,46 @@
+"""Crash loops: a job restarts again and again, and gets no further."""
+
+from dataclasses import replace
+
+from rankwatch.streams.detectors.finding import STALL, Finding
+from rankwatch.streams.detectors.scene import Scene
+from rankwatch.streams.state.lineage import Lineage
+
+_ADVICE = (
+    "Restarting will not help: stop the job. If the same node fails each time, drain it; if not, "
+    "look at the program, its checkpoint and its data."
+)
+
+
+def find_crash_loop(lineage: Lineage, failure: Finding | None, scene: Scene) -> Finding | None:
+    """A loop, if `failure` ends one more barren attempt, or several ended without a verdict."""
+    if not lineage.attempt.number or lineage.has_progressed(scene.rules):
+        return None
+    fatal = failure is not None and failure.kind in ("crash", "mismatch")
+    if not (fatal and lineage.failures) and lineage.barren < 2:
+        return None
+    if failure is not None and not fatal:
+        failure = None
+    summary = (
+        f"The job has failed {lineage.failures + fatal} times in a row without getting further."
+    )
+    if failure is None:
+        return Finding(
+            slot=STALL,
+            kind="crash",
+            cause="crash_loop",
+            severity="critical",
+            age_ns=0,
+            summary=summary,
+            evidence=[f"It is now in attempt {lineage.attempt.number}."],
+            advice=_ADVICE,
+        )
+    return replace(
+        failure,
+        kind="crash",
+        cause="crash_loop",
+        severity="critical",
+        summary=summary,
+        evidence=[f"Attempt {lineage.attempt.number}: {failure.summary}", *failure.evidence],
+        advice=_ADVICE,
+    )

@@ -1,0 +1,50 @@
+"""Runs the detectors on one attempt, and settles which verdict explains a stall."""
+
+from collections.abc import Iterator
+
+from rankwatch.streams.detectors.crash import find_crash
+from rankwatch.streams.detectors.deadlock import find_deadlock
+from rankwatch.streams.detectors.finding import Finding
+from rankwatch.streams.detectors.hang import find_hang, find_idle
+from rankwatch.streams.detectors.mismatch import find_mismatch
+from rankwatch.streams.detectors.no_signal import SIGNAL, find_no_signal
+from rankwatch.streams.detectors.scene import GONE, Scene, Sight
+from rankwatch.streams.detectors.stall import find_stall
+from rankwatch.units import to_ns
+
+
+def diagnose(scene: Scene) -> Iterator[Finding]:
+    attempt = scene.attempt
+    stall = find_mismatch(scene) or find_crash(scene) or _judge_waits(scene)
+    if stall:
+        yield stall
+    explained = stall is not None and (stall.slot == SIGNAL or stall.cause == "node_lost")
+    if not explained and (silence := find_no_signal(scene)):
+        yield silence
+    yield from attempt.stragglers.findings(attempt.ranks)
+    yield from attempt.slowdown.findings(attempt.ranks)
+    if not attempt.stragglers.explain_delay:
+        yield from attempt.imbalance.findings(attempt.size)
+
+
+def _judge_waits(scene: Scene) -> Finding | None:
+    shortest_ns = to_ns(scene.rules.stall_min_s)
+    if scene.longest_quiet_ns < shortest_ns:
+        return None
+    threshold_ns = scene.stall_ns()
+    # Deadlocks have no start-up budget.
+    stall = find_stall(scene, threshold_ns if scene.attempt.pace.started else shortest_ns)
+    if stall is None:
+        return find_idle(scene, threshold_ns)
+    return find_deadlock(stall) or find_hang(stall, threshold_ns)
+
+
+def ending(scene: Scene) -> str | None:
+    """`finished`, `stopped` or `failed` once no rank of the attempt runs any more."""
+    sights = {sight for sight, numbers in scene.seen.items() if numbers}
+    sights.update(map(scene.look, scene.attempt.unranked.values()))
+    if not sights & GONE or sights & {Sight.ALIVE, Sight.BEHIND}:
+        return None
+    if Sight.LEAVING in sights:
+        return "stopped"
+    return "failed" if Sight.FAILED in sights else "finished"

@@ -1,0 +1,63 @@
+"""Counters of one process for each group and each point-to-point peer."""
+
+import hashlib
+from functools import lru_cache
+
+import msgspec
+
+from rankwatch import ranks
+from rankwatch.events import Begin
+from rankwatch.ranks import RankItem
+from rankwatch.windows import Lane, Signature
+
+SIGNATURES_PER_WINDOW = 256
+
+SAME_SIZE = frozenset(
+    {
+        "all_reduce",
+        "broadcast",
+        "reduce",
+        "reduce_scatter",
+        "reduce_scatter_tensor",
+        "all_gather_into_tensor",
+    }
+)
+"""Collectives whose size all ranks must agree on. All others may be uneven."""
+
+
+class LaneState(msgspec.Struct):
+    index: int
+    op: str
+    name: str
+    peer: int | None
+    entered: int
+    done: int
+    marked: int
+    """`done` at the last mark."""
+    closed: int = 0
+    """Calls that ended since the last mark. It falls short of `done - marked` by the lost ones."""
+    wait_ns: int = 0
+    recent: list[Begin] = []
+    """Collectives with consecutive numbers up to `entered`, not yet reported or still open."""
+
+    def report(self, digest: str) -> Lane:
+        """The lane for a window. Signatures of finished calls are reported once."""
+        recent = self.recent[-SIGNATURES_PER_WINDOW:]
+        calls: list[Signature] = [
+            (call.name, call.bytes if call.name in SAME_SIZE else None, call.dtype)
+            for call in recent
+        ]
+        unfinished = self.entered - self.done
+        self.recent = recent[-unfinished:] if unfinished > 0 else []
+        return Lane(self.op, self.name, digest, self.peer, self.entered, self.done, calls)
+
+
+@lru_cache(maxsize=256)
+def identify(name: str, members: tuple[RankItem, ...]) -> tuple[str, list[RankItem]]:
+    """A group's digest and its members as ranges, however the trace spelled them.
+
+    Cached, because each of a large group's processes declares it.
+    """
+    canonical = ranks.compress(ranks.expand(members))
+    digest = hashlib.blake2b(msgspec.msgpack.encode((name, canonical)), digest_size=8)
+    return digest.hexdigest(), canonical

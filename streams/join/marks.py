@@ -1,0 +1,122 @@
+"""Splits a process's time into steps, and each step into own time and waiting."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from rankwatch.streams.join.lanes import LaneState
+from rankwatch.windows import Mark
+
+NO_FENCE = 2**63 - 1
+_MAX_PENDING = 256
+_MAX_OVERLAPS = 1024
+_CALLS_PER_TOLERATED_LOSS = 8
+
+
+class Boundary(msgspec.Struct):
+    """The end of a step on the host, which may run far ahead of the device."""
+
+    index: int
+    ts: int
+    fence: int
+    """The step is over once this call, or a later one, has ended."""
+    data_ns: int
+    excused: bool
+
+
+class Marker(msgspec.Struct):
+    """The mark in progress. The process updates the totals as calls end."""
+
+    start_ns: int
+    busy_until: int
+    """When communication last ended."""
+    wait_ns: int = 0
+    longest_own_ns: int = 0
+    longest_wait_ns: int = 0
+    upstream: int | None = None
+    saw_p2p: bool = False
+    data_ns: int = 0
+    excused: bool = False
+    overlaps: list[tuple[int, int]] = []
+    """Disjoint stretches of waiting that a call which is still open may turn out to cover."""
+    fence: int = NO_FENCE
+    pending: list[Boundary] = []
+    unsent: list[Mark] = []
+    count: int = 0
+
+    def restart(self, ts: int) -> None:
+        """Begin the mark at `ts`: what came before the first step is no part of it."""
+        self.start_ns = self.busy_until = ts
+        self.wait_ns = self.longest_own_ns = self.longest_wait_ns = 0
+        self.upstream, self.saw_p2p = None, False
+        self.overlaps.clear()
+
+    def waited(self, start: int, end: int, others_open: bool) -> None:
+        """Count the time from `start` to `end` as waiting, where it is not counted already."""
+        if start >= self.busy_until:
+            if start - self.busy_until > self.longest_own_ns:
+                self.longest_own_ns = start - self.busy_until
+        else:
+            start, end = self._merge(start, end)
+        self.wait_ns += end - start
+        if end - start > self.longest_wait_ns:
+            self.longest_wait_ns = end - start
+        self.busy_until = end
+        if others_open and len(self.overlaps) < _MAX_OVERLAPS:
+            self.overlaps.append((start, end))
+        elif self.overlaps:
+            self.overlaps.clear()
+
+    def _merge(self, start: int, end: int) -> tuple[int, int]:
+        if not self.overlaps:
+            return self.busy_until, max(end, self.busy_until)
+        start = max(start, self.start_ns)
+        while self.overlaps and self.overlaps[-1][1] > start:
+            earlier_start, earlier_end = self.overlaps.pop()
+            self.wait_ns -= earlier_end - earlier_start
+            start = min(start, earlier_start)
+        return start, max(end, self.busy_until)
+
+    def end_step(self, index: int, ts: int, fence: int) -> None:
+        self.pending.append(Boundary(index, ts, fence, self.data_ns, self.excused))
+        del self.pending[:-_MAX_PENDING]
+        self.fence = self.pending[0].fence
+        self.data_ns, self.excused = 0, False
+
+    def close(self, ended: int, lanes: Iterable[LaneState]) -> None:
+        """Close the steps whose calls are over, now that the call `ended` is."""
+        while self.pending and self.pending[0].fence <= ended:
+            boundary = self.pending.pop(0)
+            end_ns = max(boundary.ts, self.busy_until)
+            waits, calls, lossy = _take_counts(lanes)
+            self.unsent.append(
+                Mark(
+                    boundary.index,
+                    end_ns,
+                    end_ns - self.start_ns,
+                    self.wait_ns,
+                    max(self.longest_own_ns, end_ns - self.busy_until),
+                    self.longest_wait_ns,
+                    waits,
+                    calls,
+                    self.upstream,
+                    boundary.data_ns,
+                    boundary.excused,
+                    lossy,
+                )
+            )
+            self.count += 1
+            self.restart(end_ns)
+        self.fence = self.pending[0].fence if self.pending else NO_FENCE
+
+
+def _take_counts(lanes: Iterable[LaneState]) -> tuple[list[int], list[int], bool]:
+    waits, calls, lossy = [], [], False
+    for lane in lanes:
+        count = lane.done - lane.marked
+        if (count - lane.closed) * _CALLS_PER_TOLERATED_LOSS > lane.closed:
+            lossy = True
+        waits.append(lane.wait_ns)
+        calls.append(count)
+        lane.marked, lane.closed, lane.wait_ns = lane.done, 0, 0
+    return waits, calls, lossy

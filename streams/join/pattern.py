@@ -1,0 +1,78 @@
+"""Finds the steps of a job that marks none, from the repeats in its calls.
+
+The anchor is a pair of consecutive calls that recurs at a steady distance in sequence numbers.
+Ranks that run the same program choose the same anchor, and so mark equal work.
+"""
+
+import msgspec
+
+from rankwatch.units import SECOND
+
+_MAX_PAIRS = 4096
+_LONGEST_STEP_NS = 120 * SECOND
+_PERIODS_KEPT = 256
+
+_Call = tuple[int, str, int | None]
+_Pair = tuple[_Call, _Call]
+
+
+class _Recurrence(msgspec.Struct, array_like=True):
+    seq: int
+    position: int
+    ts: int
+    distance: int = 0
+
+
+class Pattern(msgspec.Struct):
+    pairs: dict[_Pair, _Recurrence] = {}
+    previous: _Call = (-1, "", None)
+    position: int = 0
+    anchor: _Pair | None = None
+    distance: int = 1
+    """From one anchor to the next, in sequence numbers."""
+    length: int = 0
+    """The same, in calls of all lanes."""
+    anchor_ts: int = 0
+    periods: list[int] = []
+
+    def observe(self, lane: int, name: str, size: int | None, seq: int, ts: int) -> int | None:
+        """Note a call. If it ends a repeat, return that repeat's number."""
+        before, self.previous = self.previous, (lane, name, size)
+        self.position += 1
+        # Sizes tell a step's calls apart in some jobs, and change with every batch in others.
+        plain: _Pair = ((before[0], before[1], None), (lane, name, None))
+        index = None
+        for pair in dict.fromkeys((plain, (before, self.previous))):
+            self._track(pair, seq, ts)
+            if pair == self.anchor:
+                self.periods.append(ts - self.anchor_ts)
+                del self.periods[:-_PERIODS_KEPT]
+                self.anchor_ts = ts
+                index = seq // self.distance
+        return index
+
+    def _track(self, pair: _Pair, seq: int, ts: int) -> None:
+        last = self.pairs.get(pair)
+        if last is None:
+            if len(self.pairs) >= _MAX_PAIRS:
+                self.pairs = {key: seen for key, seen in self.pairs.items() if seen.distance}
+                if len(self.pairs) >= _MAX_PAIRS // 2:
+                    self.pairs.clear()
+            self.pairs[pair] = _Recurrence(seq, self.position, ts)
+            return
+        distance, length = seq - last.seq, self.position - last.position
+        steady = distance == last.distance and distance > 0
+        if steady and pair != self.anchor and self._is_better(length, ts - last.ts, ts):
+            self.anchor, self.distance, self.length = pair, distance, length
+            self.anchor_ts, self.periods = last.ts, []
+        last.seq, last.position, last.ts, last.distance = seq, self.position, ts, distance
+
+    def _is_better(self, length: int, period_ns: int, ts: int) -> bool:
+        if self.anchor is None or ts - self.anchor_ts > 2 * _LONGEST_STEP_NS:
+            return True
+        if length < 1.5 * self.length or period_ns > _LONGEST_STEP_NS:
+            return False
+        # A longer repeat may be the step, and ours a layer; or ours is the step, and the longer
+        # one a logging interval. Layers differ in time, forward from backward, and steps do not.
+        typical_short = sorted(self.periods)[len(self.periods) // 4]
+        return period_ns * self.length > 1.2 * typical_short * length or len(self.periods) < 8

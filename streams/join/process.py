@@ -1,0 +1,306 @@
+"""Pairs the begins and ends of one process. Every event passes through here: keep it lean."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import TypeVar
+
+import msgspec
+
+from rankwatch.events import Begin, End, Event, Exit, Group, Heartbeat, Meta, Off
+from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
+from rankwatch.ranks import RankItem
+from rankwatch.streams.join.lanes import LaneState, identify
+from rankwatch.streams.join.marks import Marker
+from rankwatch.streams.join.pattern import Pattern
+from rankwatch.windows import EXCUSED_PHASES
+
+_SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call"})
+_REMEMBERED = 256
+"""How many records may wait for a partner that is late or lost."""
+_MAX_TEXT_CHARS = 300
+OTHER_OPERATIONS = "(other)"
+
+V = TypeVar("V")
+
+
+class Process(msgspec.Struct):
+    """All that is known of one process. Repeated records change nothing."""
+
+    meta: Meta
+    marker: Marker
+    last_ns: int
+    progress_ns: int
+    groups: dict[str, tuple[str, list[RankItem]]] = {}
+    """Digest and members, by name."""
+    lanes: dict[str, LaneState] = {}
+    calls: dict[int, tuple[Begin, str]] = {}
+    """Open collectives, sends and receives, each with the key of its lane."""
+    spans: dict[int, Begin] = {}
+    """Other open spans."""
+    abandoned: dict[int, Begin] = {}
+    """Spans that whole steps have passed by. They hold up nobody, and count if they ever end."""
+    skipped_ids: dict[int, None] = {}
+    early_ends: dict[int, End] = {}
+    last_id: int = -1
+    last_call: Begin | None = None
+    last_done_id: int = -1
+    failed: tuple[Begin, str, str] | None = None
+    """The call that failed last, its lane and the error, until a call succeeds."""
+    open_step: Begin | None = None
+    step: int | None = None
+    boundary_id: int = -1
+    """The newest span at the last step boundary."""
+    sweep_below: int = -1
+    pattern: Pattern | None = msgspec.field(default_factory=Pattern)
+    """None once the process has shown a step span."""
+    operations: dict[str, list[int]] = {}
+    closed: int = 0
+    lost: int = 0
+    dropped: int = 0
+    enqueues: bool = False
+    heartbeat: Heartbeat | None = None
+    heartbeat_ns: int = 0
+    exit: Exit | None = None
+    off: str | None = None
+
+    @classmethod
+    def start(cls, meta: Meta) -> "Process":
+        return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts)
+
+    def feed(self, events: Iterable[Event]) -> None:
+        begin, end = self._begin, self._end
+        for event in events:
+            if type(event) is Begin:
+                begin(event)
+            elif type(event) is End:
+                end(event)
+            else:
+                self._other(event)
+        self.last_ns = max(self.last_ns, self.progress_ns)
+
+    def restore(self, standing: Iterable[Event]) -> None:
+        """Take in groups and open begins from the past. Those that are known change nothing."""
+        self.feed(
+            event for event in standing if type(event) is not Begin or event.id > self.last_id
+        )
+
+    def _begin(self, event: Begin) -> None:
+        span_id = event.id
+        if span_id == self.last_id + 1:
+            self.last_id = span_id
+        elif not self._is_new(span_id):
+            return
+        if event.ts > self.progress_ns:
+            self.progress_ns = event.ts
+        if event.cat == "coll":
+            self._begin_call(event, event.group or "")
+        elif event.cat == "p2p":
+            self._begin_call(event, f"\0{event.name}{event.peer}\0{event.group}")
+        elif event.cat in _SPAN_CATEGORIES:
+            self._begin_span(event)
+        if self.early_ends and span_id in self.early_ends:
+            self.lost -= 1
+            self._end(self.early_ends.pop(span_id))
+
+    def _is_new(self, span_id: int) -> bool:
+        """Whether a begin out of sequence is a new span, rather than a repeated line."""
+        if span_id <= self.last_id:
+            return self.skipped_ids.pop(span_id, True) is None
+        self.skipped_ids.update(dict.fromkeys(range(max(self.last_id + 1, span_id - 16), span_id)))
+        _trim(self.skipped_ids)
+        self.last_id = span_id
+        return True
+
+    def _begin_call(self, event: Begin, key: str) -> None:
+        seq = event.seq
+        lane = self.lanes.get(key) or self._new_lane(event, key)
+        if lane is None or seq is None:
+            self.dropped += 1
+            return
+        if seq >= lane.entered:
+            if lane.peer is None:
+                if seq > lane.entered:
+                    lane.recent.clear()
+                lane.recent.append(event)
+            lane.entered = seq + 1
+        if len(self.calls) >= MAX_OPEN_SPANS:
+            self._make_room()
+        self.calls[event.id] = (event, key)
+        self.last_call = event
+        if self.pattern is not None:
+            index = self.pattern.observe(lane.index, event.name, event.bytes, seq, event.ts)
+            if index is not None:
+                self._end_step(index, event.ts)
+
+    def _new_lane(self, event: Begin, key: str) -> LaneState | None:
+        if len(self.lanes) >= MAX_LANES or event.seq is None:
+            return None
+        op, peer = ("coll", None) if event.cat == "coll" else (event.name, event.peer)
+        seq = event.seq
+        lane = LaneState(len(self.lanes), op, event.group or "", peer, seq, seq, seq)
+        self.lanes[key] = lane
+        return lane
+
+    def _make_room(self) -> None:
+        """Keep the oldest calls, which show a hang, and give up the newest."""
+        self.calls.popitem()
+        self.dropped += 1
+
+    def _begin_span(self, event: Begin) -> None:
+        if len(self.spans) >= MAX_OPEN_SPANS:
+            self.spans.popitem()
+            self.dropped += 1
+        self.spans[event.id] = event
+        if event.cat != "step":
+            return
+        if self.pattern is not None:
+            self.pattern = None
+            self.marker = Marker(event.ts, event.ts)
+            for lane in self.lanes.values():
+                lane.marked, lane.closed, lane.wait_ns = lane.done, 0, 0
+        elif self.open_step is not None:
+            self._end_step(self.step or 0, event.ts)  # Its end was lost.
+        self.open_step = event
+        self.step = event.step if event.step is not None else self._next_step()
+
+    def _next_step(self) -> int:
+        return 0 if self.step is None else self.step + 1
+
+    def _end(self, event: End) -> None:
+        opened = self.calls.pop(event.id, None)
+        if opened is None:
+            self._end_span(event)
+            return
+        begin, key = opened
+        start = self._count(begin, event)
+        if event.error is not None:
+            self.failed = (begin, key, event.error[:_MAX_TEXT_CHARS])
+            return
+        lane = self.lanes[key]
+        if begin.seq is not None and begin.seq >= lane.done:
+            lane.done = begin.seq + 1
+        lane.closed += 1
+        lane.wait_ns += event.ts - start
+        self.failed = None
+        if event.id > self.last_done_id:
+            self.last_done_id = event.id
+        marker = self.marker
+        marker.waited(start, event.ts, bool(self.calls))
+        if not marker.saw_p2p and lane.peer is not None:
+            marker.saw_p2p = True
+            marker.upstream = lane.peer if lane.op == "recv" else None
+        if event.id >= marker.fence:
+            self._close_marks(event.id)
+
+    def _count(self, begin: Begin, event: End) -> int:
+        """Add a closed span to the totals, and return when it really started."""
+        end = event.ts
+        if event.dur_ns is None:
+            start = begin.ts if begin.ts < end else end
+        else:
+            start = max(end - event.dur_ns, 0)
+            self.enqueues = True
+        if end > self.progress_ns:
+            self.progress_ns = end
+        self.closed += 1
+        totals = self.operations.get(begin.name) or self._new_operation(begin.name)
+        totals[0] += 1
+        totals[1] += end - start
+        if end - start > totals[2]:
+            totals[2] = end - start
+        return start
+
+    def _new_operation(self, name: str) -> list[int]:
+        if len(self.operations) >= MAX_OPERATIONS:
+            name = OTHER_OPERATIONS
+        return self.operations.setdefault(name, [0, 0, 0])
+
+    def _end_span(self, event: End) -> None:
+        begin = self.spans.pop(event.id, None)
+        if begin is None:
+            self._end_unknown(event)
+            return
+        start = self._count(begin, event)
+        marker = self.marker
+        if begin.cat == "step":
+            if self.open_step is not None and self.open_step.id == begin.id:
+                self.open_step = None
+                self._end_step(self.step or 0, event.ts)
+        elif begin.cat == "opaque":
+            marker.waited(start, event.ts, bool(self.calls))
+            self.last_done_id = max(self.last_done_id, event.id)
+            self._close_marks(event.id)
+        elif begin.cat == "phase":
+            if begin.name == "data":
+                marker.data_ns += event.ts - start
+            marker.excused |= begin.name in EXCUSED_PHASES
+
+    def _end_unknown(self, event: End) -> None:
+        if begin := self.abandoned.pop(event.id, None):
+            self.lost -= 1
+            self._count(begin, event)
+        elif event.id > self.last_id or event.id in self.skipped_ids:
+            if event.id not in self.early_ends:
+                self.lost += 1
+            self.early_ends[event.id] = event
+            _trim(self.early_ends)
+            self.progress_ns = max(self.progress_ns, event.ts)
+
+    def _end_step(self, index: int, ts: int) -> None:
+        marker = self.marker
+        fence = self.last_call.id if self.last_call and self.last_call.id in self.calls else -1
+        for span in self.spans.values():
+            if span.cat == "opaque" and span.id > max(fence, self.last_done_id):
+                fence = span.id
+            marker.excused |= span.cat == "phase" and span.name in EXCUSED_PHASES
+        marker.end_step(index, ts, fence)
+        self.boundary_id = self.last_id
+        if fence < 0:
+            self._close_marks(self.last_id)
+
+    def _close_marks(self, ended: int) -> None:
+        """Close what steps are over, and set aside the spans that a whole step has passed by."""
+        count = self.marker.count
+        self.marker.close(ended, self.lanes.values())
+        if self.marker.count == count:
+            return
+        for span_id in [key for key in self.calls if key <= self.sweep_below]:
+            self._abandon(self.calls.pop(span_id)[0])
+        for span_id in [key for key in self.spans if key <= self.sweep_below]:
+            # Without step spans, repeats of calls may well happen inside one long phase.
+            if self.pattern is None or self.marker.count % _REMEMBERED == 0:
+                self._abandon(self.spans.pop(span_id))
+        self.sweep_below = min(ended, self.boundary_id)
+
+    def _abandon(self, begin: Begin) -> None:
+        self.abandoned[begin.id] = begin
+        self.lost += 1
+        _trim(self.abandoned)
+
+    def _other(self, event: Event) -> None:
+        self.last_ns = max(self.last_ns, event.ts)
+        if isinstance(event, Heartbeat):
+            self._beat(event)
+        elif isinstance(event, Group):
+            if event.group in self.groups or len(self.groups) < MAX_GROUPS:
+                self.groups[event.group] = identify(event.group, tuple(event.ranks))
+            else:
+                self.dropped += 1
+        elif isinstance(event, Exit):
+            self.exit = event
+        elif isinstance(event, Off):
+            self.off = event.reason[:_MAX_TEXT_CHARS]
+
+    def _beat(self, event: Heartbeat) -> None:
+        if self.heartbeat is not None:
+            interval = event.ts - self.heartbeat.ts
+            if interval <= 0:
+                return
+            usual = self.heartbeat_ns or interval
+            self.heartbeat_ns = (3 * usual + min(interval, 2 * usual)) // 4
+        self.heartbeat = event
+
+
+def _trim(remembered: dict[int, V]) -> None:
+    for key in list(islice(remembered, max(len(remembered) - _REMEMBERED, 0))):
+        del remembered[key]

@@ -1,0 +1,75 @@
+"""Sums up a process as a window."""
+
+from rankwatch.streams.join.process import Process
+from rankwatch.windows import OpenCall, Window
+
+_CALLS_PER_LANE = 2
+_MAX_PHASES = 8
+_INT64_MAX = 2**63 - 1
+
+
+def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Window:
+    """The process's window. Marks and signatures move into it, and are not reported again."""
+    groups, marker, beat = process.groups, process.marker, process.heartbeat
+    marks, marker.unsent = marker.unsent, []
+    phases = [
+        span
+        for span in process.spans.values()
+        if span.cat == "phase" or (span.cat == "opaque" and span.id > process.last_done_id)
+    ][:_MAX_PHASES]
+    last = process.last_call
+    phase = next((span.name for span in reversed(phases) if span.cat == "phase"), "")
+    return Window(
+        meta=process.meta,
+        now_ns=max(now_ns, process.last_ns),
+        last_ns=process.last_ns,
+        progress_ns=process.progress_ns,
+        spans=process.closed,
+        open_spans=len(process.calls) + len(process.spans),
+        lanes=[
+            lane.report(groups[key][0] if key in groups else "")
+            for key, lane in process.lanes.items()
+        ],
+        calls=_oldest_calls(process),
+        phases=phases,
+        marks=marks,
+        repeats=marker.count,
+        stepless=process.pattern is not None,
+        step=process.step,
+        place=f"{phase}/{process.last_id - process.boundary_id}/{last.name if last else ''}",
+        operations={
+            name: (count, min(total, _INT64_MAX), longest)
+            for name, (count, total, longest) in process.operations.items()
+        },
+        heartbeat_ns=process.heartbeat_ns,
+        enqueues=process.enqueues,
+        reached=beat.reached if beat and beat.ts > process.progress_ns else None,
+        unseen_begin=_has_unseen_begin(process),
+        exit=process.exit,
+        off=process.off,
+        behind=behind,
+        age_ns=age_ns,
+        lost=process.lost,
+        dropped=process.dropped,
+    )
+
+
+def _has_unseen_begin(process: Process) -> bool:
+    newest = process.heartbeat.id if process.heartbeat else None
+    return newest is not None and newest > process.last_id and newest not in process.early_ends
+
+
+def _oldest_calls(process: Process) -> list[OpenCall]:
+    calls = []
+    if process.failed:
+        begin, key, error = process.failed
+        calls.append(OpenCall(process.lanes[key].index, begin, False, error))
+    taken: dict[str, int] = {}
+    for begin, key in process.calls.values():
+        lane = process.lanes[key]
+        # Once a later call of its lane has completed, an open call has only lost its end.
+        if (begin.seq or 0) >= lane.done and taken.get(key, 0) < _CALLS_PER_LANE:
+            taken[key] = taken.get(key, 0) + 1
+            calls.append(OpenCall(lane.index, begin, begin.id < process.last_done_id))
+    calls.sort(key=lambda call: call.begin.id)
+    return calls

@@ -1,0 +1,168 @@
+"""The join stage of one partition: batches in, windows out. It does no I/O and reads no clock."""
+
+import msgspec
+
+from rankwatch.batches import Batch, Chunk, Origin, Skips
+from rankwatch.limits import (
+    MAX_FILES,
+    MAX_HOSTS,
+    MAX_PROCESSES_PER_HOST,
+    MAX_UNPACKED_SNAPSHOT_BYTES,
+)
+from rankwatch.streams.join.process import Process
+from rankwatch.streams.join.window import take_window
+from rankwatch.units import SECOND
+from rankwatch.windows import Windows
+from rankwatch.wire import Codec
+
+_WINDOW_NS = SECOND * 3 // 4
+_RESEND_GROUPS_NS = 15 * SECOND
+_SWEEP_NS = 60 * SECOND
+_FORGET_NS = 3600 * SECOND
+_FORGET_EXITED_NS = 600 * SECOND
+_MARKS_PER_WINDOW = 128
+
+
+class _Followed(msgspec.Struct):
+    """A process, and how far its producers have read."""
+
+    process: Process
+    files: dict[str, int] = {}
+    """How many events of each file have been applied."""
+    now_ns: int = 0
+    behind: bool = False
+    age_ns: int = 0
+    heard_ns: int = 0
+    groups_sent: int = 0
+    groups_sent_ns: int = 0
+
+    def apply(self, chunk: Chunk) -> None:
+        process = self.process
+        applied = self.files.get(chunk.file, 0)
+        if chunk.standing:
+            process.restore(chunk.standing)
+        if chunk.first + len(chunk.events) < applied:
+            return  # A second tailer, or a restarted one, is catching up.
+        process.lost += max(chunk.first - applied, 0)
+        process.feed(
+            chunk.events[applied - chunk.first :] if applied > chunk.first else chunk.events
+        )
+        self.files.pop(chunk.file, None)
+        self.files[chunk.file] = chunk.first + len(chunk.events)
+        if len(self.files) > MAX_FILES:
+            del self.files[next(iter(self.files))]
+        self.now_ns = max(self.now_ns, process.last_ns + chunk.idle_ns)
+        self.behind, self.age_ns = chunk.behind, chunk.age_ns
+
+
+class _Host(msgspec.Struct):
+    processes: dict[str, _Followed] = {}
+    unsent: dict[str, None] = {}
+    """The processes heard of since the last window."""
+    skips: dict[str, Skips] = {}
+    origin: Origin = Origin()
+    goodbye: bool = False
+    sent_ns: int = 0
+    heard_ns: int = 0
+
+
+_State = dict[tuple[str, str], _Host]
+_SNAPSHOTS: Codec[_State] = Codec("join snapshot", b"J", 1, _State, MAX_UNPACKED_SNAPSHOT_BYTES)
+
+
+class Joiner:
+    """`now_ns` only paces windows and forgetting; it is never compared with a trace's times."""
+
+    def __init__(self, partition: int = 0, snapshot: bytes | None = None) -> None:
+        self._partition = partition
+        self._hosts = _SNAPSHOTS.decode(snapshot) if snapshot else {}
+        self._unsent: dict[tuple[str, str], _Host] = {}
+        self._swept_ns: int | None = None
+
+    def apply(self, batch: Batch, now_ns: int) -> list[Windows]:
+        """Take in a batch. Returns windows only where a backlog makes them due early.
+
+        Raises OverflowError for a batch that would pass a limit on hosts or processes.
+        """
+        key = (batch.job, batch.host)
+        host = self._hosts.get(key)
+        if host is None:
+            if len(self._hosts) >= MAX_HOSTS:
+                raise OverflowError(f"more than {MAX_HOSTS} hosts on one partition")
+            host = self._hosts[key] = _Host()
+        host.origin, host.goodbye, host.heard_ns = batch.origin, batch.goodbye, now_ns
+        host.skips.update((skips.file, skips) for skips in batch.skips)
+        self._unsent[key] = host
+        full = False
+        for chunk in batch.chunks:
+            name = chunk.meta.process
+            followed = host.processes.get(name) or self._follow(host, chunk)
+            followed.apply(chunk)
+            followed.heard_ns = now_ns
+            host.unsent[name] = None
+            full |= len(followed.process.marker.unsent) >= _MARKS_PER_WINDOW
+        return [self._emit(key, now_ns)] if full else []
+
+    def flush(self, now_ns: int, force: bool = False) -> list[Windows]:
+        """The windows that are due: about one message a second for each host with news."""
+        due = [
+            key
+            for key, host in self._unsent.items()
+            if force or host.goodbye or not 0 <= now_ns - host.sent_ns < _WINDOW_NS
+        ]
+        messages = [self._emit(key, now_ns) for key in due]
+        if self._swept_ns is None:
+            self._swept_ns = now_ns
+        elif now_ns - self._swept_ns >= _SWEEP_NS:
+            self._swept_ns = now_ns
+            self._forget(now_ns)
+        return messages
+
+    def snapshot(self) -> bytes:
+        return _SNAPSHOTS.encode(self._hosts)
+
+    @staticmethod
+    def _follow(host: _Host, chunk: Chunk) -> _Followed:
+        if len(host.processes) >= MAX_PROCESSES_PER_HOST:
+            raise OverflowError(f"more than {MAX_PROCESSES_PER_HOST} processes on one host")
+        followed = host.processes[chunk.meta.process] = _Followed(Process.start(chunk.meta))
+        return followed
+
+    def _emit(self, key: tuple[str, str], now_ns: int) -> Windows:
+        host = self._unsent.pop(key)
+        message = Windows(
+            *key,
+            skips=list(host.skips.values()),
+            origin=host.origin,
+            goodbye=host.goodbye,
+            partition=self._partition,
+        )
+        for name in host.unsent:
+            followed = host.processes[name]
+            process = followed.process
+            message.windows.append(
+                take_window(process, followed.now_ns, followed.behind, followed.age_ns)
+            )
+            # The detect stage keeps a group only once it is in use, so a new lane is news too.
+            known = len(process.groups) + len(process.lanes)
+            if (
+                followed.groups_sent != known
+                or now_ns - followed.groups_sent_ns >= _RESEND_GROUPS_NS
+            ):
+                followed.groups_sent, followed.groups_sent_ns = known, now_ns
+                message.groups.update(process.groups.values())
+        host.unsent.clear()
+        host.skips.clear()
+        host.sent_ns = now_ns
+        return message
+
+    def _forget(self, now_ns: int) -> None:
+        for key, host in list(self._hosts.items()):
+            if key in self._unsent:
+                continue
+            for name, followed in list(host.processes.items()):
+                patience = _FORGET_EXITED_NS if followed.process.exit else _FORGET_NS
+                if now_ns - followed.heard_ns > patience:
+                    del host.processes[name]
+            if not host.processes and now_ns - host.heard_ns > _FORGET_EXITED_NS:
+                del self._hosts[key]

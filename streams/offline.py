@@ -1,0 +1,36 @@
+"""Both stages back to back, in trace time, as `analyze` runs them."""
+
+from collections.abc import Callable, Iterable
+
+from rankwatch.batches import Batch
+from rankwatch.incidents import Change
+from rankwatch.rules import Rules
+from rankwatch.status import JobReport
+from rankwatch.streams.joiner import Joiner
+from rankwatch.streams.judge import Judge
+
+
+class Offline:
+    def __init__(self, rules_for: Callable[[str], Rules]) -> None:
+        self._joiner = Joiner()
+        self._judge = Judge(rules_for, live=False)
+        self._last_ns: dict[str, int] = {}
+
+    def feed(self, now_ns: int, batches: Iterable[Batch]) -> list[Change]:
+        """Take in all that was written up to `now_ns`, and judge the jobs that it concerns."""
+        messages = [m for batch in batches for m in self._joiner.apply(batch, now_ns)]
+        messages += self._joiner.flush(now_ns, force=True)
+        for message in messages:
+            self._judge.apply(message, now_ns)
+        jobs = dict.fromkeys((message.job for message in messages), now_ns)
+        self._last_ns.update(jobs)
+        return [change for job in jobs for change in self._judge.tick_job(job, now_ns)]
+
+    def finish(self) -> list[JobReport]:
+        """Judge each job as it stood when its input ended."""
+        for job, last_ns in self._last_ns.items():
+            self._judge.tick_job(job, last_ns, final=True)
+        reports = self._judge.reports(max(self._last_ns.values(), default=0), force=True)
+        for report in reports:
+            report.status.updated_ns = self._last_ns[report.status.job]
+        return sorted(reports, key=lambda report: report.status.job)

@@ -1,0 +1,1 @@
+"""What the detect stage knows of a job: its attempts, ranks, groups and steps."""

@@ -1,0 +1,79 @@
+"""One run of a job, as one source shows it."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from rankwatch.rules import Rules
+from rankwatch.streams.detectors.imbalance import Imbalance
+from rankwatch.streams.detectors.slowdown import Slowdown
+from rankwatch.streams.detectors.straggler import Stragglers
+from rankwatch.streams.state.groups import Groups
+from rankwatch.streams.state.pace import Pace
+from rankwatch.streams.state.rank import Rank
+from rankwatch.streams.state.rows import Rows
+from rankwatch.units import to_ns
+from rankwatch.windows import Window, Windows
+
+
+class Attempt(msgspec.Struct):
+    number: int = 0
+    world: int | None = None
+    """As the traces state it."""
+    ranks: dict[int, Rank] = {}
+    unranked: dict[str, Rank] = {}
+    """Processes whose rank the source does not know. They are counted, and not judged."""
+    groups: Groups = msgspec.field(default_factory=Groups)
+    rows: Rows = msgspec.field(default_factory=Rows)
+    pace: Pace = msgspec.field(default_factory=Pace)
+    stragglers: Stragglers = msgspec.field(default_factory=Stragglers)
+    slowdown: Slowdown = msgspec.field(default_factory=Slowdown)
+    imbalance: Imbalance = msgspec.field(default_factory=Imbalance)
+
+    @property
+    def size(self) -> int:
+        return max(self.world or 0, max(self.ranks, default=-1) + 1, len(self.unranked))
+
+    def processes(self) -> Iterator[Rank]:
+        yield from self.ranks.values()
+        yield from self.unranked.values()
+
+    def update(self, rank: Rank, window: Window, message: Windows, now_ns: int) -> None:
+        """Take in a window of one of this attempt's processes."""
+        rank.heard_ns, rank.origin, rank.partition = now_ns, message.origin, message.partition
+        rank.goodbye_ns = (rank.goodbye_ns or now_ns) if message.goodbye else None
+        known = rank.window
+        if (window.last_ns, window.now_ns) < (known.last_ns, known.now_ns):
+            return  # A join worker is replaying what it had sent before it died.
+        window.spans = max(window.spans, known.spans)
+        rank.window = window
+        if window.exit and rank.exit_ns is None:
+            rank.exit_ns = now_ns
+        marks, window.marks = window.marks, []
+        if window.meta.rank is None:
+            return
+        self.groups.observe(window.meta.rank, window.lanes, message.groups, now_ns)
+        for mark in marks:
+            if rank.mark is None or mark.end_ns > rank.mark.end_ns:
+                rank.mark = mark
+                self.rows.add(window.meta.rank, mark, now_ns)
+
+    def digest_steps(self, rules: Rules, now_ns: int, final: bool = False) -> None:
+        """Show the steps that all visible ranks have finished to the detectors of pace."""
+        if not self.rows.pending:
+            return
+        patience_ns = to_ns(rules.silence_s)
+        ranks = self.ranks.values()
+        expected = sum(
+            now_ns - rank.heard_ns < patience_ns and rank.window.off is None for rank in ranks
+        )
+        if any(rank.window.behind for rank in ranks):
+            patience_ns *= 100
+        stepless = all(rank.window.stepless for rank in ranks)
+        before_ns = now_ns + 1 if final else now_ns - patience_ns
+        for row in self.rows.take(self.ranks, expected, before_ns):
+            if self.pace.started and not row.excused and row.wall_ns > 0:
+                self.stragglers.observe(row, self.ranks, self.groups, self.pace, rules)
+                self.slowdown.observe(row, self.ranks, self.stragglers.explain_delay, rules)
+                self.imbalance.observe(row, rules)
+            self.pace.observe(row, stepless, rules)

@@ -1,0 +1,116 @@
+"""Process groups: their members, and whether the members agree on each call."""
+
+from bisect import bisect_left
+
+import msgspec
+
+from rankwatch import ranks
+from rankwatch.limits import MAX_JOB_GROUPS, MAX_JOB_MEMBERSHIPS
+from rankwatch.ranks import RankItem
+from rankwatch.windows import Lane, Signature
+
+_LEDGER_LENGTH = 1024
+
+
+class Dispute(msgspec.Struct):
+    """The first position at which the members of a group made different calls."""
+
+    seq: int
+    reference: Signature
+    """The call of whichever member was heard first."""
+    dissent: dict[int, Signature]
+    since_ns: int
+    latest_ns: int
+    """When the members last disagreed, here or later."""
+
+
+class Group(msgspec.Struct):
+    name: str
+    members: list[int]
+    base: int = 0
+    ledger: list[Signature] = []
+    """The reference call at each sequence number from `base`."""
+    heard: dict[int, tuple[int, int]] = {}
+    """The range of sequence numbers that each member's calls were compared over."""
+    dispute: Dispute | None = None
+
+    def __contains__(self, rank: int) -> bool:
+        at = bisect_left(self.members, rank)
+        return at < len(self.members) and self.members[at] == rank
+
+    def compare(self, rank: int, lane: Lane, now_ns: int) -> None:
+        """Check a member's newest calls against the ledger."""
+        calls, first = lane.calls, lane.entered - len(lane.calls)
+        if not self.ledger or first > self.base + len(self.ledger):
+            self.base, self.ledger = first, []
+        elif first < self.base:
+            calls, first = calls[self.base - first :], self.base
+            if not calls:
+                return
+        known = self.ledger[first - self.base : lane.entered - self.base]
+        if known != calls[: len(known)]:
+            self._disagree(rank, first, known, calls, now_ns)
+        self.ledger += calls[len(known) :]
+        low, high = self.heard.get(rank, (first, first))
+        self.heard[rank] = (low if high >= first else first, lane.entered)
+        if len(self.ledger) > _LEDGER_LENGTH:
+            self.base += len(self.ledger) - _LEDGER_LENGTH // 2
+            del self.ledger[: -_LEDGER_LENGTH // 2]
+
+    def _disagree(
+        self, rank: int, first: int, known: list[Signature], calls: list[Signature], now_ns: int
+    ) -> None:
+        for seq, (reference, call) in enumerate(zip(known, calls, strict=False), first):
+            if all(a is None or b is None or a == b for a, b in zip(reference, call, strict=True)):
+                continue
+            if self.dispute is None or seq < self.dispute.seq:
+                self.dispute = Dispute(seq, reference, {}, now_ns, now_ns)
+            if seq == self.dispute.seq:
+                self.dispute.dissent[rank] = call
+            self.dispute.latest_ns = now_ns
+
+    def votes(self, dispute: Dispute) -> dict[Signature, list[int]]:
+        """Who made which call at the disputed position."""
+        votes: dict[Signature, list[int]] = {}
+        for rank in self.members:
+            low, high = self.heard.get(rank, (0, 0))
+            if rank in dispute.dissent or low <= dispute.seq < high:
+                votes.setdefault(dispute.dissent.get(rank, dispute.reference), []).append(rank)
+        return votes
+
+
+class Groups(msgspec.Struct):
+    by_digest: dict[str, Group] = {}
+    by_name: dict[str, list[str]] = {}
+    disputed: dict[str, None] = {}
+    memberships: int = 0
+    dropped: int = 0
+
+    def find(self, lane: Lane, rank: int) -> str | None:
+        """The digest of a lane's group. If the rank's own declaration was lost, a peer's serves."""
+        if lane.digest:
+            return lane.digest if lane.digest in self.by_digest else None
+        named = self.by_name.get(lane.name, ())
+        return next((digest for digest in named if rank in self.by_digest[digest]), None)
+
+    def observe(
+        self, rank: int, lanes: list[Lane], declared: dict[str, list[RankItem]], now_ns: int
+    ) -> None:
+        for lane in lanes:
+            if lane.digest in declared and lane.digest not in self.by_digest:
+                self._declare(lane, declared[lane.digest])
+            if lane.calls and (digest := self.find(lane, rank)):
+                group = self.by_digest[digest]
+                group.compare(rank, lane, now_ns)
+                if group.dispute:
+                    self.disputed[digest] = None
+            lane.calls = []
+
+    def _declare(self, lane: Lane, members: list[RankItem]) -> None:
+        size = ranks.count(members)
+        if len(self.by_digest) >= MAX_JOB_GROUPS or self.memberships + size > MAX_JOB_MEMBERSHIPS:
+            self.dropped += 1
+            return
+        self.memberships += size
+        self.by_digest[lane.digest] = Group(lane.name, ranks.expand(members))
+        self.by_name.setdefault(lane.name, []).append(lane.digest)

@@ -1,0 +1,74 @@
+"""What is normal for a job: its step time, and its longest stretch without progress."""
+
+from statistics import median_low
+
+import msgspec
+
+from rankwatch.rules import Rules
+from rankwatch.streams.state.rows import Row
+from rankwatch.units import to_ns
+
+_GAPS_KEPT = 256
+_STEPS_KEPT = 15
+
+
+class Pace(msgspec.Struct):
+    started: bool = False
+    """Start-up is over."""
+    steps: int = 0
+    elapsed_ns: int = 0
+    walls: list[int] = []
+    before_stragglers_ns: int | None = None
+    """The step time before the ranks that are now named as stragglers stood out."""
+    gaps: list[int] = []
+    """The longest wait or stretch of own time in each recent step, stalls left out."""
+    latest_gaps: list[int] = []
+    """The same for the last few steps, stalls included, so that a lasting change is accepted."""
+
+    @property
+    def step_ns(self) -> int | None:
+        return median_low(self.walls) if self.walls else None
+
+    @property
+    def healthy_step_ns(self) -> int | None:
+        """The step time that a new suspect is measured against, once enough steps show it."""
+        return self.before_stragglers_ns or (self.step_ns if len(self.walls) >= 5 else None)
+
+    @property
+    def normal_gap_ns(self) -> int:
+        if not self.gaps:
+            return 0
+        # The third longest, so that one or two hiccups do not blunt the threshold.
+        recurring = sorted(self.gaps)[-3] if len(self.gaps) >= 8 else max(self.gaps)
+        return max(recurring, median_low(self.latest_gaps))
+
+    def stall_ns(self, rules: Rules) -> int:
+        """The wait that counts as a stall, once start-up is over."""
+        learned = int(rules.stall_factor * self.normal_gap_ns)
+        return min(max(learned, to_ns(rules.stall_min_s)), to_ns(rules.stall_max_s))
+
+    def observe(self, row: Row, stepless: bool, rules: Rules) -> None:
+        gap = data = 0
+        for mark in row.marks.values():
+            gap = max(gap, mark.longest_own_ns, mark.longest_wait_ns)
+            data = max(data, mark.data_ns)
+        self.steps += 1
+        if not self.started:
+            self._start_up(row, gap, stepless, rules)
+        elif not row.excused:
+            self.walls = [*self.walls[1 - _STEPS_KEPT :], row.wall_ns]
+            usual = gap < to_ns(rules.stall_min_s) or gap < self.stall_ns(rules)
+            if usual:
+                self.gaps.append(gap)
+                del self.gaps[:-_GAPS_KEPT]
+            if usual or 2 * data < gap:
+                self.latest_gaps = [*self.latest_gaps[-4:], gap]
+
+    def _start_up(self, row: Row, gap: int, stepless: bool, rules: Rules) -> None:
+        """Only the quickest step of start-up is kept: the first ones load and compile."""
+        self.gaps = [min([gap, *self.gaps])]
+        self.latest_gaps = list(self.gaps)
+        self.elapsed_ns += row.wall_ns if self.steps > 1 else 0
+        # The first repeats of a call pattern may be the layers of one step.
+        long_enough = not stepless or self.elapsed_ns >= to_ns(rules.stall_min_s)
+        self.started = self.steps >= rules.startup_steps and long_enough

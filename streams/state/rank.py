@@ -1,0 +1,79 @@
+"""One process as the detect stage knows it."""
+
+from signal import Signals
+
+import msgspec
+
+from rankwatch.batches import Origin
+from rankwatch.events import Begin
+from rankwatch.windows import EXCUSED_PHASES, Mark, Window
+
+_SIGNALS = {int(signal): signal.name for signal in Signals}
+_REQUESTS_TO_STOP = frozenset({"SIGHUP", "SIGINT", "SIGTERM"})
+
+
+class Rank(msgspec.Struct, gc=False):
+    window: Window
+    host: str
+    origin: Origin
+    partition: int
+    heard_ns: int
+    """When its last window came. This and the next two are on the detect stage's clock."""
+    goodbye_ns: int | None = None
+    exit_ns: int | None = None
+    carried: bool = False
+    """It was moved over from the attempt before, and may yet prove to belong there."""
+    mark: Mark | None = None
+    excess: float | None = None
+    usual_own_ns: float = 0
+    recent_own_ns: float = 0
+
+    @property
+    def node(self) -> str:
+        """The name by which its machine can be drained."""
+        return self.origin.node or self.host
+
+    @property
+    def calls_done(self) -> int:
+        return sum(lane.done for lane in self.window.lanes)
+
+    @property
+    def signal(self) -> str | None:
+        """The name of the signal that ended it, if one did."""
+        end = self.window.exit
+        if end is None:
+            return None
+        if isinstance(end.signal, str):
+            return "SIG" + end.signal.upper().removeprefix("SIG")
+        # Shells report a signal as 128 plus its number, and Python as its negative.
+        code = end.code or 0
+        return _SIGNALS.get(end.signal or (-code if code < 0 else code - 128))
+
+    @property
+    def terminated(self) -> bool:
+        """It ended because it was asked to."""
+        return self.signal in _REQUESTS_TO_STOP
+
+    @property
+    def failed(self) -> bool:
+        end = self.window.exit
+        return end is not None and bool(end.code or end.signal) and not self.terminated
+
+    @property
+    def leaving_ns(self) -> int | None:
+        """When we learned that it is being cancelled or preempted, if it is."""
+        return self.exit_ns if self.terminated else self.goodbye_ns
+
+    @property
+    def excuse(self) -> Begin | None:
+        """The open phase, such as a checkpoint, in which it may rightly spend minutes."""
+        phases = self.window.phases
+        return next((p for p in phases if p.cat == "phase" and p.name in EXCUSED_PHASES), None)
+
+    @property
+    def phase(self) -> Begin | None:
+        return next((p for p in reversed(self.window.phases) if p.cat == "phase"), None)
+
+    @property
+    def opaque(self) -> Begin | None:
+        return next((p for p in self.window.phases if p.cat == "opaque"), None)

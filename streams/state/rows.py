@@ -1,0 +1,120 @@
+"""Lines up the ranks' marks step by step, and sorts each step's ranks into roles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from rankwatch.streams.state.rank import Rank
+from rankwatch.windows import Mark
+
+_MAX_PENDING_MARKS = 500_000
+_MAX_PENDING_ROWS = 4096
+
+
+class _Pending(msgspec.Struct):
+    since_ns: int
+    marks: dict[int, Mark] = {}
+
+
+@dataclass(slots=True)
+class Role:
+    """The ranks that did the same work in one step, told by what they called."""
+
+    key: str
+    ranks: list[int]
+    own: list[int]
+    typical_own_ns: int
+    """The lower median, which stays a healthy rank's with half of the role slow."""
+    in_pipeline: bool
+
+
+@dataclass(slots=True)
+class Row:
+    """One step of the whole job."""
+
+    marks: dict[int, Mark]
+    roles: list[Role]
+    wall_ns: int
+    excused: bool
+    calls: float
+    """Calls per rank, as a measure of how much work the step held."""
+
+
+class Rows(msgspec.Struct):
+    pending: dict[int, _Pending] = {}
+    size: int = 0
+
+    def add(self, rank: int, mark: Mark, now_ns: int) -> None:
+        row = self.pending.get(mark.index)
+        if row is None:
+            row = self.pending[mark.index] = _Pending(now_ns)
+        self.size += rank not in row.marks
+        row.marks[rank] = mark
+
+    @property
+    def overfull(self) -> bool:
+        return self.size > _MAX_PENDING_MARKS or len(self.pending) > _MAX_PENDING_ROWS
+
+    def take(self, ranks: dict[int, Rank], expected: int, before_ns: int) -> Iterator[Row]:
+        """The rows that all `expected` ranks have passed, or that began before `before_ns`."""
+        indexes = list(self.pending)
+        ready = 0
+        for position, row in enumerate(self.pending.values(), 1):
+            if len(row.marks) >= expected or row.since_ns < before_ns:
+                ready = position
+        for position, index in enumerate(indexes):
+            if position >= ready and not self.overfull:
+                break
+            marks = self.pending.pop(index).marks
+            self.size -= len(marks)
+            if marks := {rank: mark for rank, mark in marks.items() if rank in ranks}:
+                yield _row(marks, ranks)
+
+
+def _row(marks: dict[int, Mark], ranks: dict[int, Rank]) -> Row:
+    depths = _depths(marks)
+    members: dict[tuple[int, ...], list[int]] = {}
+    calls = 0
+    excused = False
+    for rank, mark in marks.items():
+        calls += sum(mark.lane_calls)
+        excused |= mark.excused
+        if mark.lossy:
+            continue
+        peers, collectives = 0, []
+        for lane, count in zip(ranks[rank].window.lanes, mark.lane_calls, strict=False):
+            if count and lane.peer is None:
+                collectives.append(count)
+            elif count:
+                peers += 1
+        collectives.sort()
+        members.setdefault((peers, depths.get(rank, 0), *collectives), []).append(rank)
+    roles = []
+    for shape, role_ranks in members.items():
+        own = [marks[rank].wall_ns - marks[rank].wait_ns for rank in role_ranks]
+        typical = sorted(own)[(len(own) - 1) // 2]
+        roles.append(Role(str(shape), role_ranks, own, typical, shape[0] > 0))
+    walls = sorted([mark.wall_ns for mark in marks.values()])
+    return Row(marks, roles, walls[len(walls) // 2], excused, calls / len(marks))
+
+
+def _depths(marks: dict[int, Mark]) -> dict[int, int]:
+    """Each rank's pipeline stage: how many ranks its first receive is downstream of."""
+    depths: dict[int, int] = {}
+    for start, first in marks.items():
+        if first.upstream is None or start in depths:
+            continue
+        path: dict[int, None] = {}
+        rank = start
+        while rank not in depths and rank not in path:
+            upstream = marks[rank].upstream if rank in marks else None
+            if upstream is None:
+                break
+            path[rank] = None
+            rank = upstream
+        # A ring, as in ring attention, has no first stage: its ranks are alike.
+        in_ring = rank in path or depths.get(rank) == -1
+        for depth, follower in enumerate(reversed(path), depths.get(rank, 0) + 1):
+            depths[follower] = -1 if in_ring else depth
+    return depths
