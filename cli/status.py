@@ -122,7 +122,7 @@ def _note_stale(jobs: Sequence[JobStatus]) -> None:
 
 async def _note_undelivered(queries: Queries, name: str | None) -> None:
     """An alert that was given up leaves its channel silent, so this is where people learn of it."""
-    errors = [e for e in await queries.delivery_errors() if name is None or e.job == name]
+    errors = [e for e in await queries.delivery_errors() if name is None or e.job in (None, name)]
     for sink in sorted({error.sink for error in errors}):
         lost = [error for error in errors if error.sink == sink]
         age = duration(max(time.time_ns() - lost[0].at_ns, 0))

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import msgspec
 
-from rankwatch import ranks
 from rankwatch.limits import MAX_NAME_CHARS, MAX_WORLD
+from rankwatch.ranks import RankItem, count
 
 TRACE_VERSION = 1
 
@@ -51,10 +51,17 @@ class Group(_Event, tag="group"):
     """The members of a process group."""
 
     group: Name
-    ranks: list[Rank | tuple[Rank, Annotated[int, msgspec.Meta(ge=0, le=2 * MAX_WORLD)], Size]]
+    ranks: list[RankItem]
 
     def __post_init__(self) -> None:
-        if ranks.count(self.ranks) > MAX_WORLD:
+        # Checked here because msgspec 0.22 segfaults on a bounded int in a union with a tuple.
+        for item in self.ranks:
+            start, stop, step = (item, item + 1, 1) if isinstance(item, int) else item
+            if not (
+                0 <= start < MAX_WORLD and 0 <= stop <= 2 * MAX_WORLD and 0 < step <= MAX_WORLD
+            ):
+                raise ValueError(f"a group's ranks lie below {MAX_WORLD}, and its steps above 0")
+        if count(self.ranks) > MAX_WORLD:
             raise ValueError(f"a group has at most {MAX_WORLD} ranks")
 
 

@@ -94,7 +94,7 @@ class Job(msgspec.Struct):
         return self.cases.changes(is_news=False)
 
     def _restarted(self, attempt: int, now_ns: int) -> None:
-        """A stall stays open until the new attempt is under way; the rest ended with the old one."""
+        """A stall stays open until the new attempt is under way; the rest end with the old."""
         self.attempt, self.ended = attempt, False
         for slot in self.cases.open.keys() - {STALL}:
             self.cases.resolve(slot, "restarted", now_ns)

@@ -72,7 +72,7 @@ def _summary(status: JobStatus, judged: bool) -> str:
         return "No fault found, but the input names no ranks, so none could be compared."
     pace = f", {duration(status.step_ns)} a step" if status.step_ns else ""
     now = {
-        "starting": f"Still starting, with {status.ranks_seen:,} of {counted(status.world, 'rank')} seen.",
+        "starting": f"Still starting: {status.ranks_seen:,} of {status.world:,} ranks seen.",
         "finished": f"Finished: {ranks}{pace}.",
         "stopped": "Stopped on request.",
         "failed": "A rank failed after the others had finished.",

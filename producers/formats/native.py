@@ -8,40 +8,10 @@ import msgspec
 import orjson
 
 from rankwatch.errors import InputError
-from rankwatch.events import (
-    TRACE_VERSION,
-    Begin,
-    End,
-    Event,
-    Exit,
-    Group,
-    Heartbeat,
-    Meta,
-    Off,
-)
-from rankwatch.limits import MAX_WORLD
+from rankwatch.events import TRACE_VERSION, Begin, End, Event, Group, Meta
 from rankwatch.producers.formats.base import Output, Reader
-from rankwatch.ranks import RankItem
 
-
-class _GroupLine(Group, tag="group"):
-    """msgspec 0.22 crashes on a bounded int in a union with a tuple, so this has none."""
-
-    ranks: list[RankItem]
-
-    def __post_init__(self) -> None:
-        for item in self.ranks:
-            start, stop, step = (item, 0, 1) if isinstance(item, int) else item
-            if not (
-                0 <= start < MAX_WORLD and 0 <= stop <= 2 * MAX_WORLD and 0 < step <= MAX_WORLD
-            ):
-                raise ValueError(f"{item} is not a rank or a range of ranks")
-        super().__post_init__()
-
-
-_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(
-    Meta | _GroupLine | Begin | End | Heartbeat | Exit | Off
-)
+_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 _UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _KINDS = ("meta", "group", "B", "E", "hb", "exit", "off")
 _DIRECTIONS = ("send", "recv")
@@ -128,8 +98,6 @@ class NativeReader(Reader):
                 self._start_process(event, first + at)
             elif self._meta is None:
                 self._out.skip(first + at, "no valid meta record comes before this one")
-            elif isinstance(event, Group):
-                self._emit([Group(event.ts, event.group, event.ranks)])
             elif isinstance(event, Begin):
                 self._out.skip(first + at, _lack(event))
         self._emit(events[start:] if start else events)
@@ -155,7 +123,7 @@ class NativeReader(Reader):
 
 
 def _next_unusual(events: Iterator[Event]) -> Event | None:
-    """The next Meta, Group or incomplete Begin. It sees every event, so it makes no calls."""
+    """The next Meta or incomplete Begin. It sees every event, so it makes no calls."""
     for event in events:
         if type(event) is End:
             continue
@@ -167,7 +135,7 @@ def _next_unusual(events: Iterator[Event]) -> Event | None:
                 event.peer is None or event.seq is None or event.name not in _DIRECTIONS
             ):
                 return event
-        elif type(event) is Meta or type(event) is _GroupLine:
+        elif type(event) is Meta:
             return event
     return None
 

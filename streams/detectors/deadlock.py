@@ -7,7 +7,7 @@ from rankwatch.ranks import name_ranks
 from rankwatch.streams.detectors.finding import STALL, Finding, who
 from rankwatch.streams.detectors.stall import Stall
 from rankwatch.streams.detectors.waits import Call
-from rankwatch.units import counted, duration, to_ns
+from rankwatch.units import duration, to_ns
 
 _MAX_SEARCHES = 64
 
@@ -38,7 +38,7 @@ def find_deadlock(stall: Stall) -> Finding | None:
         gpu_seconds_lost=stall.gpu_seconds_lost,
         summary=(
             f"{who(culprits, stall.scene.ranks)} wait for each other in different calls; "
-            f"with {counted(len(waiting), 'other rank')} they have waited {duration(stall.wait_ns)}."
+            f"the job has stood still for {duration(stall.wait_ns)}."
         ),
         evidence=[
             f"{call.label} needs {name_ranks(held)}, blocked in {other.label}."

@@ -116,7 +116,8 @@ def _whereabouts(number: int, stall: Stall) -> str:
     window = rank.window
     if stall.scene.sight(number) is Sight.UNRESPONSIVE:
         where = f", inside {window.calls[0].begin.name}" if window.calls else ""
-        return f"Rank {number}'s heartbeat stopped {duration(window.now_ns - window.last_ns)} ago{where}."
+        ago = duration(window.now_ns - window.last_ns)
+        return f"Rank {number}'s heartbeat stopped {ago} ago{where}."
     if _device_is_stuck(rank):
         return (
             f"Rank {number} has enqueued the call, but its device has not reached it in "

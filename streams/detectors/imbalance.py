@@ -84,7 +84,7 @@ class Imbalance(msgspec.Struct):
                 self.stage,
                 sorted(self.heavy),
                 world - count,
-                f"The pipeline stage of {name_ranks(self.heavy)} always has more work than the rest.",
+                f"The pipeline stage of {name_ranks(self.heavy)} always has the most work.",
                 f"{agree(count, 'Its rank spends', 'Its ranks spend')} {{}} a step outside "
                 "communication, and the other stages' {}.",
                 "Move layers off this stage. No machine is at fault.",

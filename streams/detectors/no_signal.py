@@ -36,7 +36,7 @@ def blind_stall(stall: Stall, hidden: list[int]) -> Finding | None:
             f"{duration(stall.wait_ns)} for ranks that rankwatch cannot see."
         ),
         evidence=[
-            f"The waits end at {name_ranks(hidden)}, unobserved, which is no proof of a fault there.",
+            f"The waits end at {name_ranks(hidden)}: unobserved, and not proven at fault.",
             *(f"Tracing stopped: {reason}" for reason in sorted(map(str, reasons))[:2]),
         ],
         advice=f"Look at those ranks by hand. {_CHECK_PRODUCERS}",

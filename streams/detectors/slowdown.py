@@ -105,7 +105,7 @@ class Slowdown(msgspec.Struct):
                 f"rose by {duration(max(typical_ns, 0))} of the extra {duration(max(rise_ns, 0))}.",
             ],
             advice=(
-                "Look at what all ranks share: the data service, a power cap, or a change in the work."
+                "Look at what all ranks share: the data service, a power cap, or the work itself."
                 if computing
                 else "Look at the network: congestion, a flapping link, or another job's traffic."
             ),
@@ -126,7 +126,7 @@ class Slowdown(msgspec.Struct):
             )
             finding.evidence[1] = (
                 f"Rank {grown[0]} spends {duration(first.recent_own_ns)} a step outside "
-                f"communication, and spent {duration(first.usual_own_ns)}; the others are unchanged."
+                f"communication, and spent {duration(first.usual_own_ns)}; others are unchanged."
             )
             finding.advice = "Check the node's GPU clocks, cooling and other tenants."
         yield finding

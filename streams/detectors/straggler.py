@@ -103,7 +103,8 @@ class Stragglers(msgspec.Struct):
             self.suspects = {n: s for n, s in suspects.items() if s.last_step > oldest}
 
     def _chance(self, role: Role) -> _Chance:
-        chance = self.chances[role.key] = self.chances.pop(role.key, None) or _Chance()
+        chance = self.chances.pop(role.key) if role.key in self.chances else _Chance()
+        self.chances[role.key] = chance
         if len(self.chances) > _MAX_ROLES:
             del self.chances[next(iter(self.chances))]
         return chance
