@@ -23,7 +23,7 @@ _FORGET_EXITED_NS = 600 * SECOND
 _MARKS_PER_WINDOW = 128
 
 
-class _Followed(msgspec.Struct):
+class _Followed(msgspec.Struct, gc=False):
     """A process, and how far its producers have read."""
 
     process: Process

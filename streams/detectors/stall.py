@@ -33,7 +33,8 @@ def find_stall(scene: Scene, at_least_ns: int) -> Stall | None:
     stalled = [number for number in waiters if ranks[number].window.quiet_ns >= at_least_ns]
     if not stalled:
         return None
-    graph = WaitGraph(scene, stalled)
+    # Longest wait first, so that a root is reported with the call that it missed first.
+    graph = WaitGraph(scene, sorted(stalled, key=lambda number: -ranks[number].window.quiet_ns))
     waiters = [number for number in waiters if graph.position(number) or ranks[number].opaque]
     wait_ns = max((ranks[number].window.quiet_ns for number in waiters), default=0)
     return Stall(scene, graph, waiters, wait_ns) if wait_ns >= at_least_ns else None

@@ -25,7 +25,7 @@ SAME_SIZE = frozenset(
 """Collectives whose size all ranks must agree on. All others may be uneven."""
 
 
-class LaneState(msgspec.Struct):
+class LaneState(msgspec.Struct, gc=False):
     index: int
     op: str
     name: str

@@ -13,7 +13,7 @@ _MAX_OVERLAPS = 1024
 _CALLS_PER_TOLERATED_LOSS = 8
 
 
-class Boundary(msgspec.Struct):
+class Boundary(msgspec.Struct, gc=False):
     """The end of a step on the host, which may run far ahead of the device."""
 
     index: int
@@ -24,7 +24,7 @@ class Boundary(msgspec.Struct):
     excused: bool
 
 
-class Marker(msgspec.Struct):
+class Marker(msgspec.Struct, gc=False):
     """The mark in progress. The process updates the totals as calls end."""
 
     start_ns: int
@@ -53,14 +53,15 @@ class Marker(msgspec.Struct):
 
     def waited(self, start: int, end: int, others_open: bool) -> None:
         """Count the time from `start` to `end` as waiting, where it is not counted already."""
-        if start >= self.busy_until:
-            if start - self.busy_until > self.longest_own_ns:
-                self.longest_own_ns = start - self.busy_until
-        else:
+        own_ns = start - self.busy_until
+        if own_ns < 0:
             start, end = self._merge(start, end)
-        self.wait_ns += end - start
-        if end - start > self.longest_wait_ns:
-            self.longest_wait_ns = end - start
+        elif own_ns > self.longest_own_ns:
+            self.longest_own_ns = own_ns
+        wait_ns = end - start
+        self.wait_ns += wait_ns
+        if wait_ns > self.longest_wait_ns:
+            self.longest_wait_ns = wait_ns
         self.busy_until = end
         if others_open and len(self.overlaps) < _MAX_OVERLAPS:
             self.overlaps.append((start, end))

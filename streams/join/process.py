@@ -23,8 +23,11 @@ OTHER_OPERATIONS = "(other)"
 V = TypeVar("V")
 
 
-class Process(msgspec.Struct):
-    """All that is known of one process. Repeated records change nothing."""
+class Process(msgspec.Struct, gc=False):
+    """All that is known of one process. Repeated records change nothing.
+
+    It is in no reference cycle, and `gc=False` makes setting its fields several times faster.
+    """
 
     meta: Meta
     marker: Marker
@@ -205,9 +208,10 @@ class Process(msgspec.Struct):
         self.closed += 1
         totals = self.operations.get(begin.name) or self._new_operation(begin.name)
         totals[0] += 1
-        totals[1] += end - start
-        if end - start > totals[2]:
-            totals[2] = end - start
+        took_ns = end - start
+        totals[1] += took_ns
+        if took_ns > totals[2]:
+            totals[2] = took_ns
         return start
 
     def _new_operation(self, name: str) -> list[int]:
