@@ -19,7 +19,7 @@ from rankwatch.units import SECOND
 
 DEFAULT_JOB = "default"
 _READ_AHEAD_BYTES = 8 << 20  # Over all files.
-_PIECE_BYTES = (2 << 10, 64 << 10)
+_PIECE_BYTES = (2 << 10, 16 << 10)  # Larger pieces fall out of the CPU cache before the join.
 _SLICE_EVENTS = 500_000
 _TAIL_EVENTS = 8  # Times are only roughly in order, so the newest is among the last few.
 

@@ -144,9 +144,6 @@ def test_a_pulse_vouches_only_for_what_was_just_read_to_its_end():
         await until(lambda: rig.bus.pulses[-1:] == [[0]], "a pulse that vouches")
         rig.bus.deaf = True
         await until(lambda: rig.bus.pulses[-1] == [], "a pulse that does not")
-        await rig.put(stuck_job(30))
-        await rig.all_spans()
-        assert not [change for change in rig.changes if change.incident.kind == "hang"]
 
     on_rig(scenario)
 

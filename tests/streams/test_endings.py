@@ -1,0 +1,139 @@
+"""Crashes, cancellations and restarts."""
+
+import pytest
+
+from tests.support.timeline import running
+
+
+def crash(job, rank):
+    job.stall(rank)
+    job.exit([rank], code=1)
+    job.wait(0.5)
+    job.exit(but=[rank], code=1)
+    job.wait(6)
+
+
+def test_the_rank_that_never_entered_is_the_one_that_crashed():
+    job = running()
+    job.stall(2)
+    job.end(but=[2], error="Connection reset by peer")
+    job.exit(but=[2], code=1)
+    job.wait(1)
+    job.exit([2], code=1)  # Its clock says that it died last.
+    job.wait(5)
+    assert (job.verdicts, job.status.state) == ([("crash", "failed", [2], None)], "failed")
+
+
+def test_a_rank_that_finishes_early_has_left():
+    job = running()
+    job.stall(1)
+    job.exit([1])
+    job.wait(6)
+    assert job.verdicts == [("crash", "left", [1], None)]
+
+
+def test_a_crash_is_named_although_the_launcher_stops_the_rest_at_once():
+    job = running()
+    job.exit([1], code=1)
+    job.exit(but=[1], code=143, signal=15)
+    job.wait(6)
+    assert job.verdicts == [("crash", "failed", [1], None)]
+
+
+def test_a_mismatch_outranks_the_crash_that_follows():
+    job = running()
+    job.stall(2)
+    job.enter([2], size=8192)
+    job.wait(1)
+    job.exit([0], code=1)
+    job.wait(10)
+    assert (job.verdicts, job.announced) == ([("mismatch", "size", [2], None)], ["open"])
+
+
+@pytest.mark.parametrize("name", ["all_to_all", "all_gather", "gather", "scatter"])
+def test_sizes_that_may_differ_are_no_mismatch(name):
+    job = running()
+    for rank in job.ranks:
+        job.enter([rank], name=name, size=100 + rank)
+    job.wait(3)
+    assert job.verdicts == []
+
+
+def test_two_ranks_that_disagree_have_no_culprit():
+    job = running(2)
+    job.stall(1)
+    job.enter([1], name="broadcast")
+    job.wait(1)
+    assert job.verdicts == [("mismatch", "operation", [], None)]
+
+
+@pytest.mark.parametrize("exit_records", [True, False])
+@pytest.mark.parametrize("peers_fail", [True, False])
+def test_pods_that_stop_half_a_minute_apart_page_nobody(exit_records, peers_fail):
+    job = running()
+    job.stall(2, 3)
+    job.exit([2, 3], code=143, signal=15) if exit_records else job.freeze(2, 3)
+    if peers_fail:
+        job.exit([0, 1], code=1)
+    job.wait(1)
+    job.goodbye("host-1")
+    job.wait(30)
+    job.freeze(0, 1)
+    job.goodbye("host-0")
+    job.wait(90)
+    assert (job.status.state, job.changes) == ("stopped", [])
+
+
+def test_ranks_left_waiting_by_a_stopped_pod_warn():
+    job = running()
+    job.stall(2, 3)
+    job.exit([2, 3], code=143, signal=15)
+    job.wait(50)
+    assert job.verdicts == [("crash", "stopped", [2, 3], None)]
+    assert job.status.incidents[0].severity == "warning"
+
+
+def test_cancelling_a_hung_job_resolves_its_incident():
+    job = running()
+    job.stall(1)
+    job.wait(7)
+    job.exit(code=143, signal=15)
+    job.wait(1)
+    assert (job.verdicts, job.status.state) == (
+        [("hang", "never_entered", [1], "stopped")],
+        "stopped",
+    )
+
+
+@pytest.mark.parametrize("world", [4, 6, 2])
+def test_a_restart_is_a_new_attempt_that_resolves_the_crash(world):
+    job = running()
+    crash(job, 1)
+    job.launch(world, step=10)
+    job.steps(8)
+    status = job.status
+    assert (status.attempt, status.state, status.world) == (1, "running", world)
+    assert job.verdicts == [("crash", "failed", [1], "restarted")]
+    job.wait(0.5)
+    assert job.status.spans == 2 * (4 * 12 + world * 8)
+
+
+def test_restarts_without_progress_are_one_critical_incident():
+    job = running()
+    for _ in range(4):
+        crash(job, 3)
+        job.launch()
+        job.steps(5)
+    assert job.verdicts == [("crash", "crash_loop", [3], None)]
+    job.steps(15)
+    assert job.verdicts == [("crash", "crash_loop", [3], "restarted")]
+    assert len({change.incident.id for change in job.changes}) == 1
+
+
+def test_two_crashes_with_progress_between_them_are_two_incidents():
+    job = running()
+    crash(job, 3)
+    job.launch(step=12)
+    job.steps(10)
+    crash(job, 0)
+    assert job.verdicts == [("crash", "failed", [3], "restarted"), ("crash", "failed", [0], None)]
