@@ -43,6 +43,9 @@ def command(
     publisher = Publisher(settings)
     tailer = Tailer(followed, job=settings.job, origin=Origin(settings.node), state_dir=folder)
     log.info("following %s into the topic %s", ", ".join(paths), settings.events_topic)
+    for path in followed:
+        if not path.exists():
+            log.warning("%s does not exist; it is followed once it does", path)
     Shipper(tailer, publisher, settings.poll_s).run(stop.is_set)
 
 

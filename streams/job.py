@@ -77,13 +77,22 @@ class Job(msgspec.Struct):
         if loop := find_crash_loop(main, None, scene):
             self._report_loop(loop, next(s for s, v in scenes.items() if v is scene), scene)
         end = ending(scene)
-        self._resolve(found, scenes, end, rules, now_ns)
+        settled = None if scene.may_be_a_producer_restart() else end
+        self._resolve(found, scenes, settled, rules, now_ns)
         if end is None:
             self.cases.escalate_old_hang(scene)
-        self.state, self.ended = self._state(scene, end), end is not None
+        self.state, self.ended = self._state(scene, end), settled is not None
         if not self.cases.open and not self.cases.outbox:
             return []
         return self.cases.changes(is_news=signal is None or self._is_news(scene, end))
+
+    def is_over(self, now_ns: int, rules: Rules) -> bool:
+        """Whether it can be forgotten. A hung job writes nothing, and stays while it is reported."""
+        since_ns = now_ns - to_ns(rules.forget_after_s)
+        if self.active_ns >= since_ns:
+            return False
+        ranks = self.main.attempt.processes()
+        return self.state != "hung" or not any(rank.heard_ns >= since_ns for rank in ranks)
 
     def close(self, now_ns: int) -> list[Change]:
         """Resolve what is still open, as the job is forgotten."""
@@ -146,6 +155,8 @@ class Job(msgspec.Struct):
         incidents = {slot: case.incident for slot, case in self.cases.open.items()}
         stall = incidents.get(STALL)
         if stall and (stall.attempt == self.attempt or stall.cause == "crash_loop"):
+            if end == "stopped" and not scene.seen[Sight.FAILED]:
+                return end
             return "failed" if end or stall.kind == "crash" else "hung"
         if end:
             return end

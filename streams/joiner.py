@@ -33,6 +33,9 @@ class _Followed(msgspec.Struct, gc=False):
     behind: bool = False
     age_ns: int = 0
     heard_ns: int = 0
+    origin: Origin | None = None
+    shared: bool = False
+    """Producers in different places read its file, so their places say nothing of its own."""
     groups_sent: int = 0
     groups_sent_ns: int = 0
 
@@ -99,6 +102,10 @@ class Joiner:
             followed = host.processes.get(name) or self._follow(host, chunk)
             followed.apply(chunk)
             followed.heard_ns = now_ns
+            followed.shared |= followed.origin not in (None, batch.origin)
+            followed.origin = batch.origin
+            if followed.shared:
+                host.origin = Origin(namespace=batch.origin.namespace)
             host.unsent[name] = None
             full |= len(followed.process.marker.unsent) >= _MARKS_PER_WINDOW
         return [self._emit(key, now_ns)] if full else []

@@ -68,7 +68,7 @@ class Judge:
         if job is None or not job.sources:
             return []
         rules, state = self._rules_for(name), job.state
-        if self._signal and now_ns - job.active_ns > to_ns(rules.forget_after_s):
+        if self._signal and job.is_over(now_ns, rules):
             self._closed[name] = self._jobs.pop(name)
             changes = job.close(now_ns)
         else:
@@ -119,7 +119,8 @@ class Judge:
             return None
         if len(self._jobs) >= MAX_JOBS:
             raise OverflowError(f"more than {MAX_JOBS} jobs on one partition")
-        seed = min((window.meta.ts for window in message.windows), default=0)
+        # Not the start time: a job that was forgotten and comes back must not repeat its ids.
+        seed = max((window.now_ns for window in message.windows), default=0)
         job = self._jobs[message.job] = Job(Casebook(message.job, seed))
         return job
 

@@ -129,7 +129,7 @@ class Pipeline:
                 ends = await self._bus.end_offsets(partitions or [Slot("detect", 0)])
             except ServiceError as error:
                 self.health.kafka_heard = False
-                self._monitor.trouble("kafka_errors", f"{error}; no new hang is judged meanwhile")
+                self._monitor.trouble("kafka_errors", f"{error}; silence is not judged meanwhile")
             else:
                 self.health.kafka_heard = True
                 for slot in ends.keys() & partitions.keys():

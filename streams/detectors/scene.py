@@ -88,6 +88,13 @@ class Scene:
         since = [self.ranks[number].leaving_ns or 0 for number in self.seen[Sight.LEAVING]]
         return bool(since) and self.now_ns - min(since) < to_ns(self.rules.stop_grace_s)
 
+    def may_be_a_producer_restart(self) -> bool:
+        """Whether the only sign of an end is goodbyes, too recent to rule out a return."""
+        leaving = [self.ranks[number] for number in self.seen[Sight.LEAVING]]
+        if not leaving or any(rank.window.exit for rank in leaving):
+            return False
+        return self.now_ns - max(rank.goodbye_ns or 0 for rank in leaving) < 2 * self._silence_ns
+
     def stall_ns(self) -> int:
         """The wait that counts as a stall now."""
         rules, pace = self.rules, self.attempt.pace

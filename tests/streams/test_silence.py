@@ -86,3 +86,43 @@ def test_a_finished_job_frees_its_state():
     assert job.status.state == "finished"
     job.wait(25)
     assert (job.judge.jobs, job.changes) == (0, [])
+
+
+def test_restarting_the_producers_in_mid_hang_gives_no_all_clear():
+    job = running(2)
+    job.stall(1)
+    job.wait(7)
+    job.goodbye("host-0")
+    job.wait(5)
+    job.silent_hosts.clear()
+    job.wait(30)
+    assert (job.verdicts, job.announced) == ([("hang", "never_entered", [1], None)], ["open"])
+
+
+def test_producers_on_a_shared_disk_do_not_lend_their_node_names():
+    job = running()
+    job.stall(3)
+    for tick in range(20):
+        job.node = f"reader-{tick % 2}"
+        job.wait(0.5)
+    assert (job.status.incidents[0].hosts, job.announced) == (["host-1"], ["open"])
+
+
+def test_a_hung_job_that_writes_nothing_is_not_forgotten():
+    job = Timeline(forget_after_s=20)
+    job.freeze(*job.ranks)
+    job.steps(12)
+    job.stall(0)
+    job.wait(50)
+    assert (job.status.state, job.announced) == ("hung", ["open"])
+
+
+def test_a_forgotten_job_that_comes_back_does_not_repeat_its_ids():
+    job = Timeline(forget_after_s=20)
+    job.freeze(*job.ranks)
+    for _ in range(2):
+        job.steps(12)
+        job.pause(0, 7)
+        job.wait(25)
+        assert job.judge.jobs == 0
+    assert len({change.incident.id for change in job.changes}) == 2

@@ -45,6 +45,7 @@ class Timeline:
         self.silent_hosts = set()
         self.kafka_up = True
         self.age = 0
+        self.node = None
         self.launches = 0
         self.launch(world)
 
@@ -150,7 +151,8 @@ class Timeline:
         return [change.event for change in self.changes if change.announce]
 
     def _publish(self, host, goodbye=False):
-        batch = Batch("job", host, origin=Origin(node=f"node-{host[5:]}"), goodbye=goodbye)
+        origin = Origin(node=self.node or f"node-{host[5:]}")
+        batch = Batch("job", host, origin=origin, goodbye=goodbye)
         for process in self.ranks.values():
             if process.meta.host == host:
                 events, process.unsent = process.unsent, []
