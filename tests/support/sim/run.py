@@ -51,15 +51,18 @@ def numbering(spec, seed):
 
 
 class Trace:
-    """What one process writes. Heartbeats are added on reading, at the times asked for."""
+    """What one process writes. Heartbeats are added on reading, at the times asked for.
 
-    def __init__(self, program, rank, ending, numbers, attempt, first_host):
+    It states no attempt number, as launchers give no reliable one: only a new `proc` tells.
+    """
+
+    def __init__(self, program, rank, ending, numbers, first_host, seed):
         spec = self._spec = program.spec
         host, device = divmod(rank.rank, spec.ranks_per_host)
         host += first_host
-        skew = random.Random(f"skew {host} {program.seed}").uniform(-1, 1) * spec.skew_s
+        skew = random.Random(f"skew {host} {seed}").uniform(-1, 1) * spec.skew_s
         self._zero_ns = true_ns(skew)
-        rng = random.Random(f"trace {rank.rank} {program.seed}")
+        rng = random.Random(f"trace {spec.job} {rank.rank} {program.seed}")
         self.start, self.stop = rank.start, ending.at
         self.beat_lag = rng.random()
         self.meta = Meta(
@@ -68,10 +71,9 @@ class Trace:
             rank=numbers[rank.rank],
             proc=f"{rng.getrandbits(48):012x}",
             job=spec.job,
-            # Launchers give no reliable attempt number, so only the new `proc` tells.
             world=spec.world,
             host=f"node-{host}",
-            pid=1000 * (attempt + 1) + device,
+            pid=100 + device,
             device=device,
         )
         self._begun, self._reached = [], []

@@ -65,7 +65,7 @@ class Scenario:
         for rank in self.ranks.values():
             ending = Ending(rank.host + 0.01, 0) if rank.finished else Ending(rank.halt)
             ending = (endings or {}).get(rank.rank, ending)
-            trace = Trace(self.program, rank, ending, numbers, self._attempts, first_host)
+            trace = Trace(self.program, rank, ending, numbers, first_host, self.seed)
             self._traces.append(trace)
             self._rank_steps += sum(end < NEVER for end in rank.step_ends)
             self._still = max(self._still, *trace.times[-1:], trace.start)
