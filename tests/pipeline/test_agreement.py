@@ -1,0 +1,78 @@
+"""`watch`, the Kafka pipeline and `analyze` give the same verdict on one job of each kind."""
+
+import gzip
+from contextlib import suppress
+from dataclasses import replace
+
+import orjson
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.playback import Playback
+from tests.support.processes import wait_until
+from tests.support.sim import JobSpec, simulate
+
+SPEC = JobSpec(tp=2, dp=4, step_s=0.1, init_s=1.0, ranks_per_host=4)
+CASES = {
+    "hang": (SPEC, "stuck_data"),
+    "deadlock": (SPEC, "deadlock"),
+    "mismatch": (replace(SPEC, tp=1, dp=8), "mismatch_size"),
+    "crash": (SPEC, "crash_exception"),
+    "straggler": (SPEC, "straggler"),
+    "slowdown": (SPEC, "slowdown_compute"),
+    "imbalance": (replace(SPEC, dp=2, pp=2, microbatches=4), "heavy_stage"),
+}
+LONGEST_TEST_S = 300
+
+
+def record(folder):
+    """Writes each job under its kind's name, and returns the right verdicts by job."""
+    truths = {}
+    for kind, (spec, fault) in CASES.items():
+        run = simulate(replace(spec, job=kind), fault, seed=1)
+        # Ranks that wait must go on beating for as long as anyone may look.
+        replace(run, end=LONGEST_TEST_S).write(folder / kind)
+        truths[kind] = [(kind, list(run.truth.culprits))]
+    # Every process of this job vanishes in mid-run, without an exit.
+    replace(simulate(replace(SPEC, job="no_signal", steps=80)), end=4.0).write(folder / "no_signal")
+    truths["no_signal"] = [("no_signal", [])]
+    for path in list(folder.glob("*/*.jsonl")):
+        packed = folder / f"{path.parent.name}-{path.name}.gz"
+        packed.write_bytes(gzip.compress(path.read_bytes(), 1))
+    (folder / "truth.json").write_bytes(orjson.dumps(truths))
+    return truths
+
+
+def by_job(incidents):
+    """Each incident's latest kind and culprits."""
+    verdicts = {}
+    for incident in {(each["job"], each["id"]): each for each in incidents}.values():
+        verdicts.setdefault(incident["job"], []).append((incident["kind"], incident["culprits"]))
+    return verdicts
+
+
+def test_all_three_agree_on_each_kind(tmp_path, kafka, redis_server, prefix):
+    truths = record(tmp_path / "case")
+    playback = Playback(tmp_path / "case", tmp_path / "traces")
+    services = {"kafka": kafka.address, "redis": redis_server.url, "prefix": prefix}
+
+    with Cluster(tmp_path / "kafka", **services) as cluster, Cluster(tmp_path / "alone") as alone:
+
+        def reported(*command):
+            jobs = cluster.output(*command)["jobs"]
+            return by_job(incident for job in jobs for incident in job["incidents"])
+
+        def watched():
+            return by_job(map(orjson.loads, watch.out.split("\n")[:-1]))
+
+        watch = alone.start("watch", tmp_path / "traces", "--json")
+        cluster.start_tails(playback.folders)
+        cluster.start_workers(1)
+        with playback:
+            with suppress(pytest.fail.Exception):  # The assertions show what differs.
+                wait_until(lambda: watched() == truths and reported("status") == truths, 120)
+            assert watched() == truths
+            assert reported("status") == truths
+            # To `analyze`, a job that vanishes is a file that ends, which is no evidence.
+            del truths["no_signal"]
+            assert reported("analyze", *playback.folders) == truths
