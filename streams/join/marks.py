@@ -7,7 +7,6 @@ import msgspec
 from rankwatch.streams.join.lanes import LaneState
 from rankwatch.windows import Mark
 
-NO_FENCE = 2**63 - 1
 _MAX_PENDING = 256
 _MAX_OVERLAPS = 1024
 _CALLS_PER_TOLERATED_LOSS = 8
@@ -39,7 +38,6 @@ class Marker(msgspec.Struct, gc=False):
     excused: bool = False
     overlaps: list[tuple[int, int]] = []
     """Disjoint stretches of waiting that a call which is still open may turn out to cover."""
-    fence: int = NO_FENCE
     pending: list[Boundary] = []
     unsent: list[Mark] = []
     count: int = 0
@@ -51,14 +49,14 @@ class Marker(msgspec.Struct, gc=False):
         self.upstream, self.saw_p2p = None, False
         self.overlaps.clear()
 
-    def waited(self, start: int, end: int, others_open: bool) -> None:
-        """Count the time from `start` to `end` as waiting, where it is not counted already."""
+    def waited(self, start: int, end: int, wait_ns: int, others_open: bool) -> None:
+        """Count the `wait_ns` from `start` to `end` as waiting, unless counted already."""
         own_ns = start - self.busy_until
         if own_ns < 0:
             start, end = self._merge(start, end)
+            wait_ns = end - start
         elif own_ns > self.longest_own_ns:
             self.longest_own_ns = own_ns
-        wait_ns = end - start
         self.wait_ns += wait_ns
         if wait_ns > self.longest_wait_ns:
             self.longest_wait_ns = wait_ns
@@ -81,7 +79,6 @@ class Marker(msgspec.Struct, gc=False):
     def end_step(self, index: int, ts: int, fence: int) -> None:
         self.pending.append(Boundary(index, ts, fence, self.data_ns, self.excused))
         del self.pending[:-_MAX_PENDING]
-        self.fence = self.pending[0].fence
         self.data_ns, self.excused = 0, False
 
     def close(self, ended: int, lanes: Iterable[LaneState]) -> None:
@@ -108,7 +105,6 @@ class Marker(msgspec.Struct, gc=False):
             )
             self.count += 1
             self.restart(end_ns)
-        self.fence = self.pending[0].fence if self.pending else NO_FENCE
 
 
 def _take_counts(lanes: Iterable[LaneState]) -> tuple[list[int], list[int], bool]:

@@ -47,8 +47,8 @@ class Process(msgspec.Struct, gc=False):
     last_id: int = -1
     last_call: Begin | None = None
     last_done_id: int = -1
-    failed: tuple[Begin, str, str] | None = None
-    """The call that failed last, its lane and the error, until a call succeeds."""
+    failed: tuple[Begin, str, str, int] | None = None
+    """The call that failed last, its lane, the error, and `last_done_id` at the time."""
     open_step: Begin | None = None
     step: int | None = None
     boundary_id: int = -1
@@ -57,7 +57,6 @@ class Process(msgspec.Struct, gc=False):
     pattern: Pattern | None = msgspec.field(default_factory=Pattern)
     """None once the process has shown a step span."""
     operations: dict[str, list[int]] = {}
-    closed: int = 0
     lost: int = 0
     dropped: int = 0
     enqueues: bool = False
@@ -71,39 +70,75 @@ class Process(msgspec.Struct, gc=False):
         return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts)
 
     def feed(self, events: Iterable[Event]) -> None:
-        begin, end = self._begin, self._end
+        """Apply events in order.
+
+        Nine in ten begin or end a call in the ordinary way, and are handled here without a
+        function call: that is a third of what `analyze` and the workers cost.
+        """
+        calls, lanes, operations = self.calls, self.lanes, self.operations
+        progress_ns = 0
         for event in events:
-            if type(event) is Begin:
-                begin(event)
-            elif type(event) is End:
-                end(event)
+            if type(event) is End:
+                end = event.ts
+                if event.id not in calls or event.error is not None:
+                    self._end_other(event)
+                    continue
+                begin, key = calls.pop(event.id)
+                start = begin.ts if event.dur_ns is None else self._device_start(end, event.dur_ns)
+                took_ns = end - start
+                if took_ns < 0:
+                    start, took_ns = end, 0
+                if end > progress_ns:
+                    progress_ns = end
+                totals = operations.get(begin.name) or self._totals(begin.name)
+                totals[0] += 1
+                totals[1] += took_ns
+                if took_ns > totals[2]:
+                    totals[2] = took_ns
+                lane = lanes[key]
+                if (seq := begin.seq or 0) >= lane.done:
+                    lane.done = seq + 1
+                lane.closed += 1
+                lane.wait_ns += took_ns
+                if event.id > self.last_done_id:
+                    self.last_done_id = event.id
+                marker = self.marker
+                marker.waited(start, end, took_ns, bool(calls))
+                if lane.peer is not None and not marker.saw_p2p:
+                    marker.saw_p2p = True
+                    marker.upstream = lane.peer if lane.op == "recv" else None
+                if marker.pending:
+                    self._close_marks(event.id)
+            elif type(event) is Begin:
+                if event.id == self.last_id + 1:
+                    self.last_id = event.id
+                elif not self._is_new(event.id):
+                    continue
+                if event.ts > progress_ns:
+                    progress_ns = event.ts
+                if event.cat == "coll":
+                    self._begin_call(event, event.group or "")
+                elif event.cat == "p2p":
+                    self._begin_call(event, f"\0{event.name}{event.peer}\0{event.group}")
+                elif event.cat in _SPAN_CATEGORIES:
+                    self._begin_span(event)
+                if self.early_ends and event.id in self.early_ends:
+                    self.lost -= 1
+                    self.feed([self.early_ends.pop(event.id)])
             else:
                 self._other(event)
+        self.progress_ns = max(self.progress_ns, progress_ns)
         self.last_ns = max(self.last_ns, self.progress_ns)
+
+    @property
+    def closed(self) -> int:
+        return sum(totals[0] for totals in self.operations.values())
 
     def restore(self, standing: Iterable[Event]) -> None:
         """Take in groups and open begins from the past. Those that are known change nothing."""
         self.feed(
             event for event in standing if type(event) is not Begin or event.id > self.last_id
         )
-
-    def _begin(self, event: Begin) -> None:
-        span_id = event.id
-        if span_id == self.last_id + 1:
-            self.last_id = span_id
-        elif not self._is_new(span_id):
-            return
-        if event.ts > self.progress_ns:
-            self.progress_ns = event.ts
-        if event.cat == "coll":
-            self._begin_call(event, event.group or "")
-        elif event.cat == "p2p":
-            self._begin_call(event, f"\0{event.name}{event.peer}\0{event.group}")
-        elif event.cat in _SPAN_CATEGORIES:
-            self._begin_span(event)
-        if self.early_ends and span_id in self.early_ends:
-            self.lost -= 1
-            self._end(self.early_ends.pop(span_id))
 
     def _is_new(self, span_id: int) -> bool:
         """Whether a begin out of sequence is a new span, rather than a repeated line."""
@@ -169,61 +204,37 @@ class Process(msgspec.Struct, gc=False):
     def _next_step(self) -> int:
         return 0 if self.step is None else self.step + 1
 
-    def _end(self, event: End) -> None:
-        opened = self.calls.pop(event.id, None)
-        if opened is None:
-            self._end_span(event)
-            return
-        begin, key = opened
-        start = self._count(begin, event)
-        if event.error is not None:
-            self.failed = (begin, key, event.error[:_MAX_TEXT_CHARS])
-            return
-        lane = self.lanes[key]
-        if begin.seq is not None and begin.seq >= lane.done:
-            lane.done = begin.seq + 1
-        lane.closed += 1
-        lane.wait_ns += event.ts - start
-        self.failed = None
-        if event.id > self.last_done_id:
-            self.last_done_id = event.id
-        marker = self.marker
-        marker.waited(start, event.ts, bool(self.calls))
-        if not marker.saw_p2p and lane.peer is not None:
-            marker.saw_p2p = True
-            marker.upstream = lane.peer if lane.op == "recv" else None
-        if event.id >= marker.fence:
-            self._close_marks(event.id)
+    def _device_start(self, end: int, dur_ns: int) -> int:
+        self.enqueues = True
+        return max(end - dur_ns, 0)
 
     def _count(self, begin: Begin, event: End) -> int:
-        """Add a closed span to the totals, and return when it really started."""
+        """Add a span other than a successful call to the totals. Returns when it started."""
         end = event.ts
-        if event.dur_ns is None:
-            start = begin.ts if begin.ts < end else end
-        else:
-            start = max(end - event.dur_ns, 0)
-            self.enqueues = True
-        if end > self.progress_ns:
-            self.progress_ns = end
-        self.closed += 1
-        totals = self.operations.get(begin.name) or self._new_operation(begin.name)
-        totals[0] += 1
-        took_ns = end - start
-        totals[1] += took_ns
-        if took_ns > totals[2]:
-            totals[2] = took_ns
+        start = (
+            min(begin.ts, end) if event.dur_ns is None else self._device_start(end, event.dur_ns)
+        )
+        self.progress_ns = max(self.progress_ns, end)
+        count, total_ns, longest_ns = totals = self._totals(begin.name)
+        totals[:] = count + 1, total_ns + end - start, max(longest_ns, end - start)
         return start
 
-    def _new_operation(self, name: str) -> list[int]:
-        if len(self.operations) >= MAX_OPERATIONS:
+    def _totals(self, name: str) -> list[int]:
+        if name not in self.operations and len(self.operations) >= MAX_OPERATIONS:
             name = OTHER_OPERATIONS
         return self.operations.setdefault(name, [0, 0, 0])
 
-    def _end_span(self, event: End) -> None:
-        begin = self.spans.pop(event.id, None)
-        if begin is None:
+    def _end_other(self, event: End) -> None:
+        if begin := self.spans.pop(event.id, None):
+            self._end_span(begin, event)
+        elif event.id in self.calls:
+            begin, key = self.calls.pop(event.id)
+            self._count(begin, event)
+            self.failed = (begin, key, (event.error or "")[:_MAX_TEXT_CHARS], self.last_done_id)
+        else:
             self._end_unknown(event)
-            return
+
+    def _end_span(self, begin: Begin, event: End) -> None:
         start = self._count(begin, event)
         marker = self.marker
         if begin.cat == "step":
@@ -231,7 +242,7 @@ class Process(msgspec.Struct, gc=False):
                 self.open_step = None
                 self._end_step(self.step or 0, event.ts)
         elif begin.cat == "opaque":
-            marker.waited(start, event.ts, bool(self.calls))
+            marker.waited(start, event.ts, event.ts - start, bool(self.calls))
             self.last_done_id = max(self.last_done_id, event.id)
             self._close_marks(event.id)
         elif begin.cat == "phase":
@@ -264,17 +275,20 @@ class Process(msgspec.Struct, gc=False):
 
     def _close_marks(self, ended: int) -> None:
         """Close what steps are over, and set aside the spans that a whole step has passed by."""
-        count = self.marker.count
-        self.marker.close(ended, self.lanes.values())
-        if self.marker.count == count:
+        if not self.marker.pending or self.marker.pending[0].fence > ended:
             return
+        self.marker.close(ended, self.lanes.values())
+        if self.calls or self.spans:
+            self._sweep()
+        self.sweep_below = min(ended, self.boundary_id)
+
+    def _sweep(self) -> None:
         for span_id in [key for key in self.calls if key <= self.sweep_below]:
             self._abandon(self.calls.pop(span_id)[0])
         for span_id in [key for key in self.spans if key <= self.sweep_below]:
             # Without step spans, repeats of calls may well happen inside one long phase.
             if self.pattern is None or self.marker.count % _REMEMBERED == 0:
                 self._abandon(self.spans.pop(span_id))
-        self.sweep_below = min(ended, self.boundary_id)
 
     def _abandon(self, begin: Begin) -> None:
         self.abandoned[begin.id] = begin

@@ -61,8 +61,8 @@ def _has_unseen_begin(process: Process) -> bool:
 
 def _oldest_calls(process: Process) -> list[OpenCall]:
     calls = []
-    if process.failed:
-        begin, key, error = process.failed
+    if process.failed and process.failed[3] == process.last_done_id:
+        begin, key, error, _ = process.failed
         calls.append(OpenCall(process.lanes[key].index, begin, False, error))
     taken: dict[str, int] = {}
     for begin, key in process.calls.values():
