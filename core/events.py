@@ -3,7 +3,7 @@
 They are also the records of the native trace format, so its lines decode straight into them.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -17,6 +17,20 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_WORLD)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD)]
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
+
+Gap = Literal["begins", "ends", "calls", "history", "records", "times"]
+"""What a source cannot show, so that its gaps never become alarms.
+
+begins: a call is written only once it has finished.
+ends: only enqueues are written. Each is a span that ends as it begins.
+calls: there are steps and phases, and no communication.
+history: only the state at a failure is written, and only by the ranks that could.
+records: records are dropped without notice.
+times: records carry no times of their own.
+"""
+
+UNKNOWN_CALL = "collective"
+"""The name of a collective whose operation the source does not tell. It matches any."""
 
 
 class _Event(msgspec.Struct, tag_field="ev", omit_defaults=True, gc=False):
@@ -39,6 +53,9 @@ class Meta(_Event, tag="meta"):
     device: Name | Int64 | None = None
     source: Name = "native"
     """The trace format. Each source of a job is judged apart, and the verdicts are merged."""
+    gaps: tuple[Gap, ...] = ()
+    enqueues: bool = False
+    """Calls are enqueued, and the device runs them in order. `dur_ns` on an end implies it."""
 
     @property
     def process(self) -> str:
@@ -52,6 +69,13 @@ class Group(_Event, tag="group"):
 
     group: Name
     ranks: list[RankItem]
+    """Empty where each process knows only its own `index` in a group of `size`.
+
+    The members are then gathered from all processes that declare this name, and the `peer` of a
+    send or receive in the group is an index too.
+    """
+    size: Size | None = None
+    index: Rank | None = None
 
     def __post_init__(self) -> None:
         # Checked here because msgspec 0.22 segfaults on a bounded int in a union with a tuple.
@@ -70,7 +94,8 @@ class Begin(_Event, tag="B"):
 
     id: Count
     cat: str
-    """`coll`, `p2p`, `step`, `phase`, `opaque`, or `call` for a span that is only timed."""
+    """`coll`, `p2p`, `step`, `phase` or `opaque`; `call` for a span that is only timed; or `net`
+    for a network transfer, named by direction and device, as in `send dev 0`."""
     name: Name
     group: Name | None = None
     seq: Count | None = None
@@ -110,4 +135,38 @@ class Off(_Event, tag="off"):
     reason: str = ""
 
 
-Event = Meta | Group | Begin | End | Heartbeat | Exit | Off
+class Cancel(_Event, tag="cancel"):
+    """A span that was begun will never end, and does not count."""
+
+    id: Count
+
+
+class Timeout(_Event, tag="timeout"):
+    """Proof of a stall: a watchdog fired, a transfer failed for good, or a dump was taken.
+
+    It follows the begins of the calls that the process was in, and holds until one of them ends.
+    """
+
+    waited_ns: Count | None = None
+
+
+class Note(_Event, tag="note"):
+    """Evidence in words. The latest of each kind is kept."""
+
+    kind: Name
+    """`stack`: where the process is. `network`: its host's own network hardware has failed.
+    `error`: any other message worth showing with an incident."""
+    text: str
+    detail: list[str] = []
+
+
+class Gauge(_Event, tag="gauge"):
+    """A reading of one device of the process's host."""
+
+    name: Name
+    """`tensor_active`, from 0 to 1; or `kernel_hang`, 0 or 1."""
+    device: Name
+    value: float
+
+
+Event = Meta | Group | Begin | End | Heartbeat | Exit | Off | Cancel | Timeout | Note | Gauge

@@ -28,6 +28,8 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     slowdown_cost: Share = 0.15
     slowdown_steps: Steps = 30
     imbalance_cost: Share = 0.1
+    gpu_idle_s: Seconds = 300
+    gpu_idle_level: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.001
     history_s: Seconds = 600
     forget_after_s: Seconds = 3600
 

@@ -28,6 +28,16 @@ class Operation(msgspec.Struct):
     longest_ns: int
 
 
+class Transfers(msgspec.Struct):
+    """Finished network transfers of one host, in one direction on one device."""
+
+    host: str
+    name: str
+    count: int
+    total_ns: int
+    longest_ns: int
+
+
 class Source(msgspec.Struct):
     """One trace format that feeds a job."""
 
@@ -82,6 +92,8 @@ class JobStatus(msgspec.Struct, kw_only=True):
     """The first few skipped lines, as `path:line: reason`."""
     operations: list[Operation] = []
     """Most time first."""
+    transfers: list[Transfers] = []
+    """Slowest on average first."""
     sources: list[Source] = []
     updated_ns: int = 0
     """The worker's clock when live, trace time in a replay."""

@@ -7,13 +7,13 @@ times are on the clock of that process's host.
 import msgspec
 
 from rankwatch.batches import Origin, Skips
-from rankwatch.events import Begin, Exit, Meta
+from rankwatch.events import Begin, Exit, Gauge, Meta, Note, Timeout
 from rankwatch.ranks import RankItem
 
 EXCUSED_PHASES = frozenset({"checkpoint", "eval", "compile", "init"})
 """Phases that may rightly take minutes."""
 
-Signature = tuple[str, int | None, str | None]
+Signature = tuple[str | None, int | None, str | None]
 """Operation, bytes and type of a collective. None where unknown or free to differ."""
 
 
@@ -25,13 +25,15 @@ class Lane(msgspec.Struct, array_like=True, gc=False):
     name: str
     """The group's name, which may be empty for sends and receives."""
     digest: str
-    """Identifies a group of collectives; empty where its members were not declared."""
+    """Identifies the group; empty where it was not declared."""
     peer: int | None
     entered: int
     """The number of calls begun: one more than the highest sequence number."""
     done: int
     calls: list[Signature] = []
     """The newest signatures. The last has sequence number `entered - 1`."""
+    seat: tuple[int, int] | None = None
+    """The process's index and the group's size, where the members were not listed."""
 
 
 class Mark(msgspec.Struct, array_like=True, gc=False):
@@ -108,6 +110,14 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     """The id of the newest call that the device has started, if known to be current."""
     unseen_begin: bool = False
     """The process has begun a span whose record was lost, so its position is unknown."""
+    in_step: bool = False
+    timeout: Timeout | None = None
+    notes: list[Note] = []
+    gauges: list[Gauge] = []
+    transfers: dict[str, tuple[int, int, int]] = {}
+    """Like `operations`, for network transfers."""
+    stuck_transfers: list[Begin] = []
+    """The oldest open transfer of each name."""
     exit: Exit | None = None
     off: str | None = None
     behind: bool = False

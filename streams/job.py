@@ -87,7 +87,7 @@ class Job(msgspec.Struct):
         return self.cases.changes(is_news=signal is None or self._is_news(scene, end))
 
     def is_over(self, now_ns: int, rules: Rules) -> bool:
-        """Whether it can be forgotten. A hung job writes nothing, and stays while it is reported."""
+        """Whether it can be forgotten. A hung job may write nothing: it stays while reported."""
         since_ns = now_ns - to_ns(rules.forget_after_s)
         if self.active_ns >= since_ns:
             return False

@@ -1,8 +1,15 @@
 """The trace formats, one module each."""
 
+from rankwatch.producers.formats import logs, profiles, telemetry
 from rankwatch.producers.formats.base import Reader
 from rankwatch.producers.formats.native import NativeReader
 from rankwatch.producers.formats.rocprofv3 import RocprofCsvReader
 
-READERS: tuple[type[Reader], ...] = (NativeReader, RocprofCsvReader)
+READERS: tuple[type[Reader], ...] = (
+    NativeReader,
+    RocprofCsvReader,
+    *profiles.READERS,
+    *telemetry.READERS,
+    *logs.READERS,
+)
 """The first that recognises a file reads it."""

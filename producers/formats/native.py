@@ -13,7 +13,7 @@ from rankwatch.producers.formats.base import Output, Reader
 
 _DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 _UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
-_KINDS = ("meta", "group", "B", "E", "hb", "exit", "off")
+_KINDS = ("meta", "group", "B", "E", "hb", "exit", "off", "cancel", "timeout", "note", "gauge")
 _DIRECTIONS = ("send", "recv")
 
 
