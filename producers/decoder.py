@@ -21,6 +21,7 @@ __all__ = ["Decoder", "Segment"]
 MAX_WHOLE_BYTES = 256 << 20
 MAX_JUNK_BYTES = 4 << 20
 MAX_JUNK_LINES = 100_000
+"""Past either bound, a binary file is rejected, and a text file is searched only for markers."""
 _PIECE_BYTES = 128 << 10
 _HEAD_BYTES = 16  # Enough for any magic number, and less than any record.
 _ARCHIVES = {
@@ -29,6 +30,8 @@ _ARCHIVES = {
     b"\xfd7zXZ\0": "xz",
     b"BZh9": "bzip2",
 }
+_CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
+_BINARY_SHARE = 0.02  # Of control bytes. Random bytes hold 0.09.
 _TOO_LONG = f"the line is longer than {MAX_LINE_BYTES:,} bytes"
 
 
@@ -51,6 +54,8 @@ class Decoder:
         self._lines = Lines()
         self._junk = Output(path)
         self._junk_bytes = 0
+        self._control_bytes = 0
+        self._deep = False
         self._whole_bytes = 0
         self._finished = False
         if any(isinstance(event, Meta) and event.source == NativeReader.name for event in standing):
@@ -144,13 +149,16 @@ class Decoder:
         self._transcoder = Transcoder(head)
 
     def _read_text(self, text: bytes) -> None:
-        while text and self._reader is None:
+        while text and self._reader is None and not self._deep:
             room = MAX_JUNK_BYTES - self._junk_bytes
-            if not room:
-                raise InputError(_unknown())
             piece, text = text[:room], text[room:]
             self._junk_bytes += len(piece) - piece.count(0)  # A hole may have any size.
+            self._control_bytes += len(piece) - len(piece.translate(None, _CONTROL))
             self._read_blocks(self._lines.feed(piece))
+            if self._reader is None and self._junk_bytes == MAX_JUNK_BYTES:
+                if self._control_bytes > _BINARY_SHARE * MAX_JUNK_BYTES:
+                    raise InputError(_unknown())
+                self._deep = True
         self._read_blocks(self._lines.feed(text))
 
     def _read_blocks(self, blocks: Iterable[Block]) -> None:
@@ -163,10 +171,12 @@ class Decoder:
                 self._recognise(text, line, count)
 
     def _recognise(self, block: bytes, first: int, count: int) -> None:
+        if self._searching and not _marked(block):
+            return
         at = 0
         for index, text in enumerate(block.split(b"\n")[:-1]):
-            for reader in READERS:
-                if not reader.binary and reader.recognises(text):
+            for reader in _candidates(text, self._searching):
+                if reader.recognises(text):
                     if not reader.preamble:
                         self._out.skipped = self._junk.skipped
                         self._out.problems = self._junk.problems
@@ -176,8 +186,10 @@ class Decoder:
             at += len(text) + 1
             if text.strip():
                 self._junk.skip(first + index, "not a trace record")
-            if self._junk.skipped > MAX_JUNK_LINES:
-                raise InputError(_unknown())
+
+    @property
+    def _searching(self) -> bool:
+        return self._deep or self._junk.skipped > MAX_JUNK_LINES
 
     def _hand_over(self, reader: Reader, block: bytes, line: int, count: int) -> None:
         if reader.whole:
@@ -188,6 +200,17 @@ class Decoder:
                     f"{MAX_WHOLE_BYTES >> 20} MiB: trace a shorter stretch"
                 )
         reader.read(block, line, count)
+
+
+def _marked(text: bytes) -> bool:
+    markers = {marker for reader in READERS if reader.preamble for marker in reader.markers}
+    return any(marker in text for marker in markers)
+
+
+def _candidates(line: bytes, searching: bool) -> list[type[Reader]]:
+    if searching:
+        return [r for r in READERS if r.preamble and any(mark in line for mark in r.markers)]
+    return [reader for reader in READERS if not reader.binary]
 
 
 def _unknown() -> str:

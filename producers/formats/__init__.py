@@ -3,11 +3,9 @@
 from rankwatch.producers.formats import logs, profiles, telemetry
 from rankwatch.producers.formats.base import Reader
 from rankwatch.producers.formats.native import NativeReader
-from rankwatch.producers.formats.rocprofv3 import RocprofCsvReader
 
 READERS: tuple[type[Reader], ...] = (
     NativeReader,
-    RocprofCsvReader,
     *profiles.READERS,
     *telemetry.READERS,
     *logs.READERS,

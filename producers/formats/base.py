@@ -54,6 +54,13 @@ class Reader(ABC):
     """It gets the bytes as they are, once gunzipped, instead of lines."""
     preamble: ClassVar[bool] = False
     """Text above the line that was recognised is normal, and not counted as skipped."""
+    markers: ClassVar[tuple[bytes, ...]] = (
+        b"NCCL",
+        b"c10d",
+        b"CollectiveFingerPrint",
+        b"torch.distributed",
+    )
+    """With `preamble`: deep in a file, only lines that hold one are shown to `recognises`."""
 
     def __init__(self, out: Output) -> None:
         self._out = out

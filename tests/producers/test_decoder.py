@@ -1,4 +1,5 @@
 import gzip
+import random
 import tracemalloc
 import zlib
 from pathlib import Path
@@ -118,10 +119,30 @@ def test_other_files_are_rejected_with_a_reason(data, reason):
     assert (events, decoder.skipped, decoder.feed(TRACE)) == ([], 0, [])
 
 
-def test_a_large_file_of_another_kind_is_rejected_before_its_end():
+def test_a_large_binary_file_is_rejected_before_its_end():
     decoder = Decoder(Path("t"))
-    decoder.feed(b"x" * (decoder_module.MAX_JUNK_BYTES + 1))
+    decoder.feed(random.Random(0).randbytes(2 * decoder_module.MAX_JUNK_BYTES))
     assert "known trace format" in decoder.rejected
+
+
+@pytest.mark.parametrize("bound", ["MAX_JUNK_BYTES", "MAX_JUNK_LINES"])
+def test_a_log_is_recognised_after_any_amount_of_other_text(monkeypatch, bound):
+    shown, got = [], []
+
+    class Log(Reader):
+        name, preamble = "log", True
+        recognises = staticmethod(lambda text: shown.append(text) or b"NCCL INFO" in text)
+
+        def read(self, block, line, count):
+            got.append((block, line))
+
+    monkeypatch.setattr(decoder_module, "READERS", (Log,))
+    monkeypatch.setattr(decoder_module, bound, 50)
+    decoder = Decoder(Path("t"))
+    decoder.feed(b"loss 0.5\n" * 5000)
+    decoder.feed(b"loss 0.4\nNCCL INFO\n")
+    assert (got, decoder.skipped) == ([(b"NCCL INFO\n", 5002)], 0)
+    assert len(shown) < 60
 
 
 def test_a_binary_format_gets_the_bytes_untouched_up_to_the_cap(monkeypatch):

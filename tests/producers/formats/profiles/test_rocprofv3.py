@@ -7,7 +7,7 @@ from rankwatch.events import Begin, End, Meta
 from rankwatch.producers.decoder import Decoder
 from tests.support.records import decode
 
-SAMPLE = Path(__file__).parents[4] / "shared/samples/rocprofv3/rccl_api_trace.csv"
+SAMPLE = Path(__file__).parents[5] / "shared/samples/rocprofv3/rccl_api_trace.csv"
 CSV = b"""\
 "Domain","Function","Process_Id","Thread_Id","Correlation_Id","Start_Timestamp","End_Timestamp"
 "RCCL_API","ncclCommGetAsyncError",41,41,8,1100,1200
