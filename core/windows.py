@@ -13,6 +13,8 @@ from rankwatch.ranks import RankItem
 EXCUSED_PHASES = frozenset({"checkpoint", "eval", "compile", "init"})
 """Phases that may rightly take minutes."""
 
+OPPOSITE = {"send": "recv", "recv": "send"}
+
 Signature = tuple[str | None, int | None, str | None]
 """Operation, bytes and type of a collective. None where unknown or free to differ."""
 

@@ -10,16 +10,21 @@ from rankwatch.streams.detectors.mismatch import find_mismatch
 from rankwatch.streams.detectors.no_signal import SIGNAL, find_no_signal
 from rankwatch.streams.detectors.scene import GONE, Scene, Sight
 from rankwatch.streams.detectors.stall import find_stall
+from rankwatch.streams.detectors.step_hang import find_step_hang
 from rankwatch.units import to_ns
 
 
 def diagnose(scene: Scene) -> Iterator[Finding]:
     attempt = scene.attempt
-    stall = find_mismatch(scene) or find_crash(scene) or _judge_waits(scene)
+    stall = find_mismatch(scene)
+    if stall is None and "hang" not in attempt.cannot:
+        stall = find_crash(scene) or _judge_waits(scene)
     if stall:
         yield stall
     explained = stall is not None and (stall.slot == SIGNAL or stall.cause == "node_lost")
-    if not explained and (silence := find_no_signal(scene)):
+    # A source that writes only now and then is silent by nature.
+    steady = not {"history", "begins", "records"}.intersection(attempt.gaps)
+    if steady and not explained and (silence := find_no_signal(scene)):
         yield silence
     yield from attempt.stragglers.findings(attempt.ranks)
     yield from attempt.slowdown.findings(attempt.ranks)
@@ -32,6 +37,8 @@ def _judge_waits(scene: Scene) -> Finding | None:
     if scene.longest_quiet_ns < shortest_ns:
         return None
     threshold_ns = scene.stall_ns()
+    if "calls" in scene.attempt.gaps:
+        return find_step_hang(scene, threshold_ns)
     # Deadlocks have no start-up budget.
     stall = find_stall(scene, threshold_ns if scene.attempt.pace.started else shortest_ns)
     if stall is None:

@@ -26,14 +26,13 @@ class Case(msgspec.Struct):
     revision: int = 0
     announced: bool = False
     witnesses: dict[int, int] = {}
-    """Some ranks that were stalled, and how many calls each had completed."""
+    """Some ranks that were stalled, and how far each had come."""
     place: str | None = None
-    age_ns: int = 0
 
     def has_moved_on(self, scene: Scene) -> bool:
         """Whether the stalled ranks were seen to go on. Losing sight of them is no recovery."""
         ranks = scene.ranks
-        moved = [n in ranks and ranks[n].calls_done > done for n, done in self.witnesses.items()]
+        moved = [n in ranks and ranks[n].progress > done for n, done in self.witnesses.items()]
         return 2 * sum(moved) > len(moved) or not moved
 
 
@@ -164,11 +163,11 @@ class Casebook(msgspec.Struct):
             ),
             namespace=next((origin.namespace for origin in origins), None),
         )
-        case.source, case.place, case.age_ns = source, finding.place, finding.age_ns
+        case.source, case.place = source, finding.place
         if finding.slot == STALL:
             stalled = [n for n in finding.waiting or ranks if n in ranks]
             spread = stalled[:: len(stalled) // _WITNESSES + 1]
-            case.witnesses = {number: ranks[number].calls_done for number in spread}
+            case.witnesses = {number: ranks[number].progress for number in spread}
 
 
 def _supersedes(finding: Finding, incident: Incident, same_source: bool, scene: Scene) -> bool:

@@ -5,19 +5,21 @@ import msgspec
 from rankwatch.batches import Skips
 from rankwatch.incidents import Change
 from rankwatch.rules import Rules
+from rankwatch.streams.detectors.crash import find_crash
 from rankwatch.streams.detectors.crash_loop import find_crash_loop
 from rankwatch.streams.detectors.finding import STALL, Finding
+from rankwatch.streams.detectors.mismatch import find_mismatch
 from rankwatch.streams.detectors.no_signal import SIGNAL
 from rankwatch.streams.detectors.pauses import Pauses
 from rankwatch.streams.detectors.scene import Scene, Sight
-from rankwatch.streams.diagnosis import diagnose, ending
-from rankwatch.streams.incidents import Casebook
+from rankwatch.streams.diagnosis import ending
+from rankwatch.streams.incidents import Case, Casebook
+from rankwatch.streams.sources import Sources
 from rankwatch.streams.state.lineage import Lineage
 from rankwatch.streams.state.signal import Signal
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Windows
 
-_MAX_SOURCES = 16
 _MAX_SKIPPED_FILES = 65_536
 _YEAR_2001_NS = 10**9 * SECOND
 """Times before it are not dates, but counted from boot."""
@@ -25,7 +27,7 @@ _YEAR_2001_NS = 10**9 * SECOND
 
 class Job(msgspec.Struct):
     cases: Casebook
-    sources: dict[str, Lineage] = {}
+    sources: Sources = msgspec.field(default_factory=Sources)
     skips: dict[str, Skips] = {}
     pauses: Pauses = msgspec.field(default_factory=Pauses)
     state: str = "starting"
@@ -37,10 +39,7 @@ class Job(msgspec.Struct):
 
     @property
     def main(self) -> Lineage:
-        """The source that shows the job best: the native trace, or the one with most spans."""
-        if len(self.sources) == 1 or "native" in self.sources:
-            return self.sources.get("native") or next(iter(self.sources.values()))
-        return max(self.sources.values(), key=lambda lineage: lineage.spans)
+        return self.sources.lineages[self.sources.main]
 
     def apply(self, message: Windows, now_ns: int, rules: Rules) -> None:
         for skips in message.skips:
@@ -48,37 +47,25 @@ class Job(msgspec.Struct):
             if known.lines < skips.lines if known else len(self.skips) < _MAX_SKIPPED_FILES:
                 self.skips[skips.file] = skips
         for window in message.windows:
-            source = window.meta.source
-            if source not in self.sources and len(self.sources) < _MAX_SOURCES:
-                self.sources[source] = Lineage()
-            if lineage := self.sources.get(source):
-                lineage.apply(window, message, now_ns, rules)
-                self.active_ns = max(self.active_ns, now_ns - (window.now_ns - window.last_ns))
-                if lineage.attempt.rows.overfull:
-                    lineage.attempt.digest_steps(rules, now_ns)
+            self.sources.apply(window, message, now_ns, rules)
+            self.active_ns = max(self.active_ns, now_ns - (window.now_ns - window.last_ns))
 
     def tick(self, now_ns: int, rules: Rules, signal: Signal | None, final: bool) -> list[Change]:
         """Judge the job. `signal` is None in a replay."""
-        main = self.main
-        scenes: dict[str, Scene] = {}
-        for source, lineage in self.sources.items():
-            lineage.attempt.digest_steps(rules, now_ns, final)
-            scenes[source] = Scene(lineage.attempt, rules, now_ns, signal, final)
-        scene = next(scene for scene in scenes.values() if scene.attempt is main.attempt)
-        if main.attempt.number != self.attempt:
-            self._restarted(main.attempt.number, now_ns)
+        self._follow_restarts(rules, now_ns)
+        scenes = self.sources.look(rules, now_ns, signal, final)
+        main, scene = next(iter(scenes.items()))
         found = set()
-        # The main source goes first, so that the others only add to its verdict.
-        for source, view in sorted(scenes.items(), key=lambda item: item[1] is not scene):
-            for finding in diagnose(view):
-                if self._stands(finding, view, view is scene):
-                    self._report(finding, source, view)
-                    found.add(finding.slot)
-        if loop := find_crash_loop(main, None, scene):
-            self._report_loop(loop, next(s for s, v in scenes.items() if v is scene), scene)
+        for source, finding in self.sources.findings(scenes):
+            if self._stands(finding, scenes[source]):
+                self._report(finding, source, scenes[source])
+                found.add(finding.slot)
+        self._report(None, main, scene)
         end = ending(scene)
         settled = None if scene.may_be_a_producer_restart() else end
-        self._resolve(found, scenes, settled, rules, now_ns)
+        for slot, case in list(self.cases.open.items()):
+            if outcome := self._outcome(slot, case, scenes[case.source], slot in found, settled):
+                self.cases.resolve(slot, outcome, now_ns)
         if end is None:
             self.cases.escalate_old_hang(scene)
         self.state, self.ended = self._state(scene, end), settled is not None
@@ -102,54 +89,67 @@ class Job(msgspec.Struct):
             self.state = "stopped"
         return self.cases.changes(is_news=False)
 
-    def _restarted(self, attempt: int, now_ns: int) -> None:
-        """A stall stays open until the new attempt is under way; the rest end with the old."""
-        self.attempt, self.ended = attempt, False
-        for slot in self.cases.open.keys() - {STALL}:
-            self.cases.resolve(slot, "restarted", now_ns)
+    def _follow_restarts(self, rules: Rules, now_ns: int) -> None:
+        main = self.main
+        previous = main.previous
+        for lineage in self.sources.lineages.values():
+            lineage.previous = None
+        if previous is not None:
+            # A launcher may restart a job while its crash is still held back for a goodbye.
+            scene = Scene(previous, rules, now_ns, None, final=True)
+            if finding := find_mismatch(scene) or find_crash(scene):
+                self._report(finding, self.sources.main, scene)
+            # A stall stays open until the new attempt is under way; the rest end with the old.
+            for slot in self.cases.open.keys() - {STALL}:
+                self.cases.resolve(slot, "restarted", now_ns)
+            self.sources.forget_failures()
+            self.attempt, self.ended = self.attempt + 1, False
+        self.attempt = max(self.attempt, main.attempt.number)
 
-    def _stands(self, finding: Finding, scene: Scene, is_main: bool) -> bool:
+    def _stands(self, finding: Finding, scene: Scene) -> bool:
         if finding.place and STALL not in self.cases.open:
             return not self.pauses.excuses(finding.place, finding.age_ns, scene.now_ns, scene.rules)
         if finding.slot == SIGNAL:
-            # Silence after a fault is that fault's aftermath.
-            return is_main and STALL not in self.cases.open
+            return STALL not in self.cases.open  # Silence after a fault is its aftermath.
         return finding.slot == STALL or not self.ended
 
-    def _report(self, finding: Finding, source: str, scene: Scene) -> None:
-        case = self.cases.open.get(finding.slot)
-        if finding.slot == STALL:
-            if loop := find_crash_loop(self.sources[source], finding, scene):
-                self._report_loop(loop, source, scene)
-                return
-            if case and case.incident.attempt < self.attempt:
-                self.cases.resolve(STALL, "restarted", scene.now_ns)
-        self.cases.report(finding, source, scene, self.attempt)
+    def _report(self, finding: Finding | None, source: str, scene: Scene) -> None:
+        """Report a finding, or the crash loop that it is part of. None looks for a loop alone."""
+        lineage = self.sources.lineages[source]
+        may_loop = finding is None or finding.slot == STALL
+        if may_loop and (loop := find_crash_loop(lineage, finding, scene)):
+            self.cases.reopen_last_crash(since_attempt=self.attempt - lineage.barren - 1)
+            self.cases.report(loop, source, scene, self.attempt)
+        elif finding is not None:
+            case = self.cases.open.get(finding.slot)
+            if (
+                case
+                and case.incident.attempt < self.attempt
+                and case.incident.cause != "crash_loop"
+            ):
+                self.cases.resolve(finding.slot, "restarted", scene.now_ns)
+            self.cases.report(finding, source, scene, self.attempt)
 
-    def _report_loop(self, loop: Finding, source: str, scene: Scene) -> None:
-        self.cases.reopen_last_crash(since_attempt=self.attempt - self.main.barren - 1)
-        self.cases.report(loop, source, scene, self.attempt)
-
-    def _resolve(
-        self, found: set[str], scenes: dict[str, Scene], end: str | None, rules: Rules, now_ns: int
-    ) -> None:
-        for slot, case in list(self.cases.open.items()):
-            scene, incident = scenes[case.source], case.incident
-            outcome = None
-            if slot != STALL:
-                outcome = "stopped" if end else None if slot in found else "recovered"
-            elif incident.cause == "crash_loop":
-                outcome = "restarted" if self.main.has_progressed(rules) else None
-            elif incident.attempt < self.attempt:
-                outcome = "restarted" if scene.attempt.pace.started or end == "finished" else None
-            elif slot not in found and incident.kind != "crash" and case.has_moved_on(scene):
-                outcome = "recovered"
-                if case.place:
-                    self.pauses.learn(case.place, now_ns - incident.started_ns, now_ns)
-            if outcome is None and end == "stopped" and not scene.seen[Sight.FAILED]:
-                outcome = "stopped"
-            if outcome:
-                self.cases.resolve(slot, outcome, now_ns)
+    def _outcome(
+        self, slot: str, case: Case, scene: Scene, found: bool, end: str | None
+    ) -> str | None:
+        """How an incident has ended, if it has."""
+        incident = case.incident
+        if slot != STALL:
+            return "stopped" if end else None if found else "recovered"
+        if end == "stopped" and not scene.seen[Sight.FAILED]:
+            return end
+        if incident.cause == "crash_loop":
+            return "restarted" if self.main.has_progressed(scene.rules) else None
+        if incident.attempt < self.attempt:
+            return "restarted" if self.main.attempt.pace.started or end == "finished" else None
+        if found or incident.kind == "crash" or not case.has_moved_on(scene):
+            return None
+        if incident.cause == "gpu_idle" and not self.sources.hardware.is_active:
+            return None
+        if case.place:
+            self.pauses.learn(case.place, scene.now_ns - incident.started_ns, scene.now_ns)
+        return "recovered"
 
     def _state(self, scene: Scene, end: str | None) -> str:
         incidents = {slot: case.incident for slot, case in self.cases.open.items()}
@@ -166,7 +166,9 @@ class Job(msgspec.Struct):
             return "no_signal"
         if any(incident.severity != "info" for incident in incidents.values()):
             return "degraded"
-        return "running" if scene.attempt.pace.started else "starting"
+        # A source that counts no steps cannot tell start-up from training.
+        under_way = scene.attempt.pace.started or not scene.ranks or "hang" in scene.attempt.cannot
+        return "running" if under_way else "starting"
 
     @staticmethod
     def _is_news(scene: Scene, end: str | None) -> bool:

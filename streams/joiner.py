@@ -157,7 +157,7 @@ class Joiner:
                 or now_ns - followed.groups_sent_ns >= _RESEND_GROUPS_NS
             ):
                 followed.groups_sent, followed.groups_sent_ns = known, now_ns
-                message.groups.update(process.groups.values())
+                message.groups.update((g.digest, g.members) for g in process.groups.values())
         host.unsent.clear()
         host.skips.clear()
         host.sent_ns = now_ns
@@ -168,7 +168,7 @@ class Joiner:
             if key in self._unsent:
                 continue
             for name, followed in list(host.processes.items()):
-                patience = _FORGET_EXITED_NS if followed.process.exit else _FORGET_NS
+                patience = _FORGET_EXITED_NS if followed.process.facts.exit else _FORGET_NS
                 if now_ns - followed.heard_ns > patience:
                     del host.processes[name]
             if not host.processes and now_ns - host.heard_ns > _FORGET_EXITED_NS:

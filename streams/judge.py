@@ -65,7 +65,7 @@ class Judge:
     def tick_job(self, name: str, now_ns: int, final: bool = False) -> list[Change]:
         """Judge one job. `final` says that its input, in a replay, has ended."""
         job = self._jobs.get(name)
-        if job is None or not job.sources:
+        if job is None or not job.sources.lineages:
             return []
         rules, state = self._rules_for(name), job.state
         if self._signal and job.is_over(now_ns, rules):
@@ -90,7 +90,7 @@ class Judge:
         return [
             report(job, self._rules_for(name), now_ns, self._signal)
             for name, job in jobs.items()
-            if job.sources
+            if job.sources.lineages
         ]
 
     def snapshot(self) -> bytes:
@@ -105,7 +105,7 @@ class Judge:
             # One job's state must not stop the alerts of the others. Its windows rebuild it.
             log.exception("judging job %r failed; its state is rebuilt", job.cases.job)
             self._closed[job.cases.job] = self._jobs.pop(job.cases.job)
-            job.sources.clear()
+            job.sources.lineages.clear()
             return job.close(now_ns)
 
     def _admit(self, message: Windows, rules: Rules) -> Job | None:
@@ -128,7 +128,7 @@ class Judge:
         if name not in self._reported_ns:
             return True
         job = self._jobs[name]
-        ranks = sum(len(lineage.attempt.ranks) for lineage in job.sources.values())
+        ranks = sum(len(lineage.attempt.ranks) for lineage in job.sources.lineages.values())
         interval_ns = (
             max(SECOND, ranks * _REPORT_NS_PER_RANK) if name in self._heard else _REFRESH_NS
         )

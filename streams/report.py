@@ -3,7 +3,7 @@
 from rankwatch.incidents import SEVERITIES, Incident
 from rankwatch.limits import MAX_OPERATIONS, MAX_PROBLEMS
 from rankwatch.rules import Rules
-from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source
+from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source, Transfers
 from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.detectors.waits import describe
 from rankwatch.streams.job import Job
@@ -24,7 +24,7 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
     attempt = main.attempt
     scene = Scene(attempt, rules, now_ns, signal, final=False)
     processes = list(attempt.processes())
-    everywhere = [rank.window for s in job.sources.values() for rank in s.attempt.processes()]
+    everywhere = [rank for s in job.sources.lineages.values() for rank in s.attempt.processes()]
     incidents = job.cases.incidents
     current = [i for i in incidents if i.is_open and i.attempt == job.attempt]
     steps = [rank.window.step for rank in processes if rank.window.step is not None]
@@ -32,8 +32,8 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         job=job.cases.job,
         attempt=job.attempt,
         state=job.state,
-        world=max(lineage.attempt.size for lineage in job.sources.values()),
-        ranks_seen=len(processes),
+        world=max(lineage.attempt.size for lineage in job.sources.lineages.values()),
+        ranks_seen=len(attempt.ranks) or len(processes),
         spans=main.spans,
         open_spans=sum(rank.window.open_spans for rank in processes),
         skipped_lines=sum(skips.lines for skips in job.skips.values()),
@@ -42,13 +42,14 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         step=min(steps, default=None),
         step_ns=attempt.pace.step_ns,
         stall_ns=scene.stall_ns(),
-        lost_records=sum(window.lost for window in everywhere),
-        dropped_records=sum(window.dropped for window in everywhere) + attempt.groups.dropped,
+        lost_records=sum(rank.window.lost for rank in everywhere),
+        dropped_records=sum(rank.window.dropped for rank in everywhere) + attempt.groups.dropped,
         problems=[line for skips in job.skips.values() for line in skips.problems][:MAX_PROBLEMS],
         operations=_operations(processes),
+        transfers=_transfers(everywhere),
         sources=[
-            Source(name, len(lineage.attempt.ranks) + len(lineage.attempt.unranked))
-            for name, lineage in sorted(job.sources.items())
+            Source(name, len(lineage.attempt.ranks), sorted(lineage.attempt.cannot))
+            for name, lineage in sorted(job.sources.lineages.items())
         ],
         updated_ns=now_ns,
     )
@@ -92,6 +93,17 @@ def _operations(processes: list[Rank]) -> list[Operation]:
     for operation in operations:
         operation.total_ns = min(operation.total_ns, 2**63 - 1)
     return operations[:MAX_OPERATIONS]
+
+
+def _transfers(processes: list[Rank]) -> list[Transfers]:
+    totals: dict[tuple[str, str], Transfers] = {}
+    for rank in processes:
+        for name, (count, total_ns, longest_ns) in rank.window.transfers.items():
+            link = totals.setdefault((rank.node, name), Transfers(rank.node, name, 0, 0, 0))
+            link.count += count
+            link.total_ns = min(link.total_ns + total_ns, 2**63 - 1)
+            link.longest_ns = max(link.longest_ns, longest_ns)
+    return sorted(totals.values(), key=lambda link: -link.total_ns / link.count)[:MAX_OPERATIONS]
 
 
 def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]) -> RankStatus:

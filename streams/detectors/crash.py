@@ -31,6 +31,8 @@ _ADVICE = {
 
 def find_crash(scene: Scene) -> Finding | None:
     ranks = scene.ranks
+    if scene.proof_ns is None and "history" in scene.attempt.gaps:
+        return None  # A log of failures is not a list of ranks, so nothing shows who needed whom.
     victims = [n for n in scene.seen[Sight.FAILED] if ranks[n].window.calls]
     victims += [
         number
@@ -48,11 +50,12 @@ class _Crash:
         self.victims = victims
         """Ranks that failed inside a call."""
         self.hold_ns = 0 if scene.final else to_ns(scene.rules.crash_hold_s)
+        untimed = scene.final and "times" in scene.attempt.gaps
         self.waiters = [
             number
             for number in scene.seen[Sight.ALIVE]
             if any(not call.passed for call in self.ranks[number].window.calls)
-            and self.ranks[number].window.quiet_ns >= to_ns(scene.rules.crash_hold_s)
+            and (untimed or self.ranks[number].window.quiet_ns >= to_ns(scene.rules.crash_hold_s))
         ]
         self.graph = WaitGraph(scene, [*victims, *self.waiters])
 
@@ -100,6 +103,7 @@ class _Crash:
         scene = self.scene
         needed = [number for number in failed if number in self.graph.roots]
         dragged = self.victims or any(self.ranks[n].terminated for n in scene.seen[Sight.LEAVING])
+        dragged = dragged or scene.proof_ns is not None
         everyone = len(failed) == len(self.ranks)
         if not (needed or dragged or everyone):
             return None
@@ -138,6 +142,10 @@ class _Crash:
         if dead and 2 * len(dead) <= len(self.ranks):
             return self._finding("killed", dead)
         failed = self.scene.seen[Sight.FAILED]
+        # Where victims record an error, a rank without one merely had calls under way.
+        unhurt = [n for n in failed if not any(call.error for call in self.ranks[n].window.calls)]
+        if unhurt and 2 * len(unhurt) <= len(failed):
+            return self._finding("failed", unhurt)
         if failed and self.waiters and 2 * len(failed) <= len(self.ranks):
             return self._finding("failed", failed)
         return self._finding("all_failed", [], failed) if failed else None

@@ -14,16 +14,16 @@ _ADVICE = (
 
 def find_crash_loop(lineage: Lineage, failure: Finding | None, scene: Scene) -> Finding | None:
     """A loop, if `failure` ends one more barren attempt, or several ended without a verdict."""
-    if not lineage.attempt.number or lineage.has_progressed(scene.rules):
+    current = scene.attempt is lineage.attempt
+    if not lineage.failures or lineage.attempt.gaps or lineage.has_progressed(scene.rules):
         return None
-    fatal = failure is not None and failure.kind in ("crash", "mismatch")
-    if not (fatal and lineage.failures) and lineage.barren < 2:
-        return None
-    if failure is not None and not fatal:
+    if failure is not None and failure.kind not in ("crash", "mismatch"):
         failure = None
-    summary = (
-        f"The job has failed {lineage.failures + fatal} times in a row without getting further."
-    )
+    # The failure of an attempt that is over is already among the lineage's.
+    failures = lineage.failures + (failure is not None and current)
+    if lineage.barren < 2 if failure is None else failures < 2:
+        return None
+    summary = f"The job has failed {failures} times in a row without getting further."
     if failure is None:
         return Finding(
             slot=STALL,
@@ -41,6 +41,6 @@ def find_crash_loop(lineage: Lineage, failure: Finding | None, scene: Scene) -> 
         cause="crash_loop",
         severity="critical",
         summary=summary,
-        evidence=[f"Attempt {lineage.attempt.number}: {failure.summary}", *failure.evidence],
+        evidence=[f"Attempt {scene.attempt.number}: {failure.summary}", *failure.evidence],
         advice=_ADVICE,
     )

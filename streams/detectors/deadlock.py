@@ -59,7 +59,9 @@ def _edges(stall: Stall) -> _Edges:
     pace, rules = scene.attempt.pace, scene.rules
     usual_ns = pace.stall_ns(rules) if pace.started else to_ns(rules.stall_min_s)
     # A receive is often posted early, and in start-up the work before its send may take long.
-    early_ns = usual_ns if pace.started else max(usual_ns, to_ns(rules.critical_after_s))
+    early_ns = usual_ns
+    if not pace.started and scene.proof_ns is None:
+        early_ns = max(usual_ns, to_ns(rules.critical_after_s))
     edges: _Edges = {}
     for call in graph.calls:
         for number in call.missing:

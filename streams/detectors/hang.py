@@ -93,12 +93,24 @@ class _Hang:
         if lost := self._lost():
             return self._finding("node_lost", lost)
         absent = self.roots[Sight.ABSENT]
-        if absent and not any(rank.calls_done for rank in self.ranks.values()):
+        proven = self.scene.proof_ns is not None
+        if absent and not proven and not any(rank.calls_done for rank in self.ranks.values()):
             return self._finding("never_started", absent)
+        if proven:
+            return self._after_a_timeout(absent)
         unseen = (Sight.SILENT, Sight.BEHIND, Sight.OFF, Sight.ABSENT)
         if hidden := [number for sight in unseen for number in self.roots[sight]]:
             return blind_stall(self.stall, hidden)
         return self._inside_calls()
+
+    def _after_a_timeout(self, absent: dict[int, Call]) -> Finding | None:
+        """Ranks that time out are victims. Suspect those that say nothing, if they are few."""
+        silent: dict[int, Call] = {}
+        for call in dict.fromkeys(absent.values()):
+            unheard = [number for number in call.missing if number not in self.ranks]
+            if 2 * len(unheard) <= len(call.members) and min(unheard) >= 0:
+                silent.update(dict.fromkeys(unheard, call))
+        return self._finding("never_entered", silent) if silent else self._inside_calls()
 
     def _sight(self, number: int, call: Call) -> Sight:
         """A rank whose trace stopped while its group went on is unobserved, not at fault."""
@@ -194,7 +206,7 @@ class _Hang:
         laggards = {}
         for call in calls:
             stuck = len(call.members) - len(call.finished)
-            if len(call.members) > 2 and call.finished:
+            if len(self.ranks) > 2 and call.finished and call.collective:
                 far = call.ahead_by() >= 2
                 if 2 * stuck < len(call.members) or (far and 2 * stuck == len(call.members)):
                     laggards.update(dict.fromkeys(call.waiters, call))
@@ -250,13 +262,15 @@ class _Hang:
             evidence=evidence,
             advice=hang_text.advice(cause, culprits, stall),
             chain=self.graph.chain(culprits or [n for call in calls for n in call.waiters]),
-            place=self._place(cause, culprits, calls),
+            place=self._place(cause, culprits),
         )
 
-    def _place(self, cause: str, culprits: list[int], calls: list[Call]) -> str | None:
+    def _place(self, cause: str, culprits: list[int]) -> str | None:
         if cause not in ("never_entered", "all_entered") or not self.scene.attempt.pace.started:
             return None
-        paused = [self.ranks[n] for n in culprits or self.stall.waiters]
+        paused = [self.ranks[n] for n in culprits or self.stall.waiters if n in self.ranks]
+        if not paused or self.scene.proof_ns is not None:
+            return None
         if any(rank.excuse or (rank.phase and rank.phase.name == "data") for rank in paused):
             return None
         return f"{cause}/{min(rank.window.place for rank in paused)}"

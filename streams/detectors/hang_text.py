@@ -2,7 +2,7 @@
 
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detectors.finding import agree, name_hosts, who
-from rankwatch.streams.detectors.scene import Sight
+from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.detectors.stall import Stall
 from rankwatch.streams.detectors.waits import Call
 from rankwatch.streams.state.rank import Rank
@@ -45,6 +45,8 @@ def summary(cause: str, culprits: list[int], calls: list[Call], stall: Stall, wa
         f"{counted(waiting, 'rank')} {agree(waiting, 'has', 'have')} waited "
         f"{duration(stall.wait_ns)}"
     )
+    if not stall.scene.wait_is_stated:
+        waited = f"{counted(waiting, 'rank')} {agree(waiting, 'waits', 'wait')}"
     call = calls[0].label if calls else "the work that the others are in"
     if not culprits:
         if not calls:
@@ -78,14 +80,17 @@ def evidence(
     elif cause == "never_finished":
         lines = [f"{name_ranks(calls[0].finished).capitalize()} completed that call and went on."]
     elif culprits:
-        lines = [_whereabouts(number, stall) for number in culprits[:_RANKS_DESCRIBED]]
+        described = culprits[:_RANKS_DESCRIBED]
+        lines = [line for n in described for line in (_whereabouts(n, stall), *stack(n, scene))]
     else:
         lines = [
             f"{name_ranks(call.waiters).capitalize()}: inside {call.label}."
             for call in calls[:_RANKS_DESCRIBED]
         ]
     pace = scene.attempt.pace
-    if pace.started:
+    if scene.proof_ns is not None:
+        lines.append("A timeout, or a dump of unfinished calls, proves the stall.")
+    elif pace.started:
         lines.append(
             f"This job's longest normal wait is {duration(pace.normal_gap_ns)}; "
             f"{duration(threshold_ns)} counts as a stall."
@@ -104,7 +109,25 @@ def advice(cause: str, culprits: list[int], stall: Stall) -> str:
             "Check the culprit's data loader: its storage, its workers, and whether its shard is "
             "shorter than the others'. Nothing here points at its node."
         )
+    if cause == "never_entered" and culprits and stack(culprits[0], stall.scene):
+        return (
+            "See what the culprit's line of code waits for, then restart the job. The process is "
+            "alive, so nothing here points at its node."
+        )
+    if cause == "never_entered" and stall.scene.proof_ns is not None:
+        return "Read the culprit's own log from before the timeout. The other ranks only waited."
     return ADVICE[cause]
+
+
+def stack(number: int, scene: Scene) -> list[str]:
+    """Where in its code a rank is, if it has said so since it last moved."""
+    window = scene.ranks[number].window if number in scene.ranks else None
+    notes = (
+        [n for n in window.notes if n.kind == "stack" and n.ts >= window.progress_ns]
+        if window
+        else []
+    )
+    return [f"Rank {number} is at {note.text}." for note in notes]
 
 
 def _device_is_stuck(rank: Rank) -> bool:
@@ -112,8 +135,12 @@ def _device_is_stuck(rank: Rank) -> bool:
 
 
 def _whereabouts(number: int, stall: Stall) -> str:
-    rank = stall.scene.ranks[number]
+    rank = stall.scene.ranks.get(number)
+    if rank is None:
+        return f"Rank {number} is silent, while its peers report the call."
     window = rank.window
+    if "history" in window.meta.gaps:
+        return f"Rank {number} has no unfinished call."
     if stall.scene.sight(number) is Sight.UNRESPONSIVE:
         where = f", inside {window.calls[0].begin.name}" if window.calls else ""
         ago = duration(window.now_ns - window.last_ns)
@@ -129,4 +156,7 @@ def _whereabouts(number: int, stall: Stall) -> str:
         usually = f"; it usually takes {duration(total_ns / count)}" if count else ""
         return f"{subject} in phase {phase.name} for {duration(window.now_ns - phase.ts)}{usually}."
     step = "" if window.step is None else f", in step {window.step}"
+    if "ends" in window.meta.gaps:
+        quiet = duration(window.quiet_ns)
+        return f"Rank {number} has enqueued less than its peers, and nothing for {quiet}."
     return f"{subject} outside any call for {duration(window.quiet_ns)}{step}."

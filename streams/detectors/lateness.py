@@ -9,8 +9,6 @@ from rankwatch.streams.state.rank import Rank
 from rankwatch.streams.state.rows import Role, Row
 from rankwatch.windows import Lane
 
-_MEMBERS_SAMPLED = 32
-
 
 class Sample(msgspec.Struct, array_like=True, gc=False):
     wall_ns: int
@@ -36,7 +34,7 @@ class Lateness:
     def __init__(self, row: Row, ranks: dict[int, Rank], groups: Groups) -> None:
         self._row, self._ranks, self._groups = row, ranks, groups
         self._typical: dict[str, tuple[int, int, int]] = {}
-        self._group_waits: dict[str, int] = {}
+        self._group_waits: dict[str, tuple[int, int]] = {}
 
     def sample(self, number: int, role: Role, stands_out: bool) -> Sample:
         mark = self._row.marks[number]
@@ -70,26 +68,32 @@ class Lateness:
             for lane, calls, wait_ns in zip(lanes, mark.lane_calls, mark.lane_waits, strict=False)
             if calls and lane.peer is None and (digest := self._groups.find(lane, number))
         ]
+        # A rank that itself waits longer than it is late only passes another's delay on.
+        if any(
+            wait_ns - self._waits(digest, lane)[0] > excess_ns for _, digest, lane, wait_ns in used
+        ):
+            return 0
         if role.in_pipeline and len(used) > 1:
             # A stage may have slack, and then only the rank's tensor-parallel partners wait.
             busiest = max(used, key=lambda use: use[0])
             if len(self._groups.by_digest[busiest[1]].members) < len(role.ranks) and busiest[0] > 1:
                 used.remove(busiest)
-        waits = [self._group_wait_ns(digest, lane) - wait_ns for _, digest, lane, wait_ns in used]
+        waits = [self._waits(digest, lane)[1] - wait_ns for _, digest, lane, wait_ns in used]
         return max(max(waits, default=excess_ns), 0)
 
-    def _group_wait_ns(self, digest: str, lane: Lane) -> int:
+    def _waits(self, digest: str, lane: Lane) -> tuple[int, int]:
+        """The shortest and the typical time that a group's members spent in its calls."""
         if digest not in self._group_waits:
             members = self._groups.by_digest[digest].members
             marks = self._row.marks
             waits = [
                 wait_ns
-                for member in members[:: len(members) // _MEMBERS_SAMPLED + 1]
-                if member in marks
+                for member in members
+                if member in marks and not marks[member].lossy
                 for theirs, wait_ns in zip(
                     self._ranks[member].window.lanes, marks[member].lane_waits, strict=False
                 )
                 if theirs.peer is None and theirs.name == lane.name
             ]
-            self._group_waits[digest] = median_high(waits) if waits else 0
+            self._group_waits[digest] = (min(waits), median_high(waits)) if waits else (0, 0)
         return self._group_waits[digest]

@@ -1,8 +1,9 @@
 """Mismatches: members of a group make different calls at one position."""
 
+from rankwatch.events import UNKNOWN_CALL
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detectors.finding import STALL, Finding, who
-from rankwatch.streams.detectors.scene import Scene
+from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.state.groups import Dispute, Group
 from rankwatch.units import SECOND
 from rankwatch.windows import Signature
@@ -38,7 +39,8 @@ def _judge(group: Group, dispute: Dispute, scene: Scene) -> Finding | None:
     voters = sum(len(ranks) for _, ranks in sides)
     usual, majority = sides[0]
     age_ns = scene.now_ns - dispute.since_ns
-    settled = voters == len(group.members) or 2 * len(majority) > len(group.members)
+    size = group.size or len(group.members)
+    settled = voters == size or 2 * len(majority) > size
     if not (settled or scene.final or age_ns >= _AWAIT_VOTES_NS):
         return None
     position = f"#{dispute.seq} of group {group.name}"
@@ -49,6 +51,12 @@ def _judge(group: Group, dispute: Dispute, scene: Scene) -> Finding | None:
         summary = (
             f"{who(culprits, scene.ranks)} called {odd} at {position}, where "
             f"{len(majority):,} others called {_spell(usual)}."
+        )
+    elif left := _side_that_left(sides, scene):
+        culprits = left[1]
+        summary = (
+            f"{who(culprits, scene.ranks)} called {_spell(left[0])} at {position}, unlike the "
+            "others, and then shut down."
         )
     else:
         summary = f"Ranks disagree on call {position}, and no side has a majority."
@@ -73,8 +81,17 @@ def _judge(group: Group, dispute: Dispute, scene: Scene) -> Finding | None:
     )
 
 
+def _side_that_left(
+    sides: list[tuple[Signature, list[int]]], scene: Scene
+) -> tuple[Signature, list[int]] | None:
+    """A side that then ended cleanly was on its way out, while the other was still training."""
+    left = [side for side in sides if all(scene.sight(n) is Sight.EXITED for n in side[1])]
+    return left[0] if len(left) == 1 and len(sides) == 2 else None
+
+
 def _spell(call: Signature) -> str:
     op, size, dtype = call
+    op = op or UNKNOWN_CALL
     details = [f"{size:,} bytes" if size else None, dtype]
     return f"{op} ({', '.join(filter(None, details))})" if any(details) else op
 

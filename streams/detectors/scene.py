@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from rankwatch.rules import Rules
 from rankwatch.streams.state.attempt import Attempt
+from rankwatch.streams.state.inference import infer_open_calls
 from rankwatch.streams.state.rank import Rank
 from rankwatch.streams.state.signal import Signal
 from rankwatch.units import to_ns
@@ -46,6 +47,10 @@ class Scene:
         """The input has ended, so nothing is gained by waiting for more."""
         self._silence_ns = to_ns(rules.silence_s)
         self._heartbeat_ns = to_ns(rules.heartbeat_timeout_s)
+        self.proof_ns: int | None = None
+        """The wait that a timeout or a dump proves, or the shortest stall if it states none."""
+        self.wait_is_stated = True
+        self._fill_gaps()
         self.seen: defaultdict[Sight, list[int]] = defaultdict(list)
         self._sights: dict[int, Sight] = {}
         self.longest_quiet_ns = 0
@@ -55,11 +60,34 @@ class Scene:
             if sight is Sight.ALIVE and rank.window.quiet_ns > self.longest_quiet_ns:
                 self.longest_quiet_ns = rank.window.quiet_ns
 
+    def _fill_gaps(self) -> None:
+        """Bring what a source that knows less has said into the shape that the detectors read."""
+        attempt = self.attempt
+        if attempt.groups.whole:
+            attempt.groups.span_the_job(attempt.size)
+        if "ends" in attempt.gaps:
+            infer_open_calls(attempt)
+        if attempt.timeout_ns is None:
+            return
+        shortest_ns = to_ns(self.rules.stall_min_s)
+        waits = [t.waited_ns for rank in attempt.processes() if (t := rank.window.timeout)]
+        stated_ns = max((wait_ns for wait_ns in waits if wait_ns is not None), default=None)
+        # The ranks' messages and dumps come seconds apart, and a late one must not look silent.
+        settled = self.final or self.now_ns - attempt.timeout_ns >= self._silence_ns
+        if not waits or not settled or (stated_ns is not None and stated_ns < shortest_ns):
+            return
+        self.proof_ns, self.wait_is_stated = stated_ns or shortest_ns, stated_ns is not None
+        if "history" in attempt.gaps:
+            for rank in attempt.processes():
+                rank.window.progress_ns = rank.window.now_ns - self.proof_ns
+
     def sight(self, number: int) -> Sight:
         return self._sights.get(number, Sight.ABSENT)
 
     def look(self, rank: Rank) -> Sight:
         window = rank.window
+        if self.proof_ns is not None and (window.timeout or not rank.failed):
+            return Sight.ALIVE  # As it was at the timeout. What befell it since is the aftermath.
         if window.exit is not None:
             if rank.terminated:
                 return Sight.LEAVING
@@ -98,6 +126,8 @@ class Scene:
     def stall_ns(self) -> int:
         """The wait that counts as a stall now."""
         rules, pace = self.rules, self.attempt.pace
+        if self.proof_ns is not None:
+            return to_ns(rules.stall_min_s)
         if pace.started:
             return pace.stall_ns(rules)
         budget_ns = to_ns(rules.startup_budget_s)

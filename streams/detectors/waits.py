@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.incidents import Wait
 from rankwatch.streams.detectors.scene import Scene, Sight
-from rankwatch.windows import Lane, OpenCall
+from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 _MAX_CALLS_PER_GROUP = 16
 _MAX_CHAIN = 12
@@ -130,7 +130,7 @@ class WaitGraph:
         """How many calls, from this one on, a sample of its other members has completed."""
         lane = self._scene.ranks[number].window.lanes[call.lane]
         if lane.peer is not None:
-            others = [self.lane(lane.peer, _OPPOSITE[lane.op], lane.name, number)]
+            others = [self.lane(lane.peer, OPPOSITE[lane.op], lane.name, number)]
         else:
             members = self._members(lane, number)[1]
             sample = members[:: len(members) // 8 + 1]
@@ -178,7 +178,7 @@ class WaitGraph:
         if lane.peer is None:
             theirs = self.lane(member, "coll", lane.name)
         else:
-            theirs = self.lane(member, _OPPOSITE[lane.op], lane.name, waiter)
+            theirs = self.lane(member, OPPOSITE[lane.op], lane.name, waiter)
         if theirs is not None:
             call.counters[member] = theirs
         if theirs is None or theirs.entered <= call.seq:
@@ -204,9 +204,6 @@ class WaitGraph:
                     self._enter(member)
             elif member not in finished and sight is Sight.ALIVE:
                 self._enter(member)
-
-
-_OPPOSITE = {"send": "recv", "recv": "send"}
 
 
 def describe(lane: Lane, name: str, seq: int) -> str:

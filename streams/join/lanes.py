@@ -6,7 +6,7 @@ from functools import lru_cache
 import msgspec
 
 from rankwatch import ranks
-from rankwatch.events import Begin
+from rankwatch.events import UNKNOWN_CALL, Begin
 from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, Signature
 
@@ -25,6 +25,14 @@ SAME_SIZE = frozenset(
 """Collectives whose size all ranks must agree on. All others may be uneven."""
 
 
+class Declared(msgspec.Struct, gc=False):
+    """A group, as one process declared it."""
+
+    digest: str
+    members: list[RankItem]
+    seat: tuple[int, int] | None = None
+
+
 class LaneState(msgspec.Struct, gc=False):
     index: int
     op: str
@@ -40,16 +48,19 @@ class LaneState(msgspec.Struct, gc=False):
     recent: list[Begin] = []
     """Collectives with consecutive numbers up to `entered`, not yet reported or still open."""
 
-    def report(self, digest: str) -> Lane:
+    def report(self, group: Declared | None) -> Lane:
         """The lane for a window. Signatures of finished calls are reported once."""
         recent = self.recent[-SIGNATURES_PER_WINDOW:]
         calls: list[Signature] = [
-            (call.name, call.bytes if call.name in SAME_SIZE else None, call.dtype)
+            (call.name, call.bytes, call.dtype)
+            if call.name in SAME_SIZE
+            else (None if call.name == UNKNOWN_CALL else call.name, None, call.dtype)
             for call in recent
         ]
         unfinished = self.entered - self.done
         self.recent = recent[-unfinished:] if unfinished > 0 else []
-        return Lane(self.op, self.name, digest, self.peer, self.entered, self.done, calls)
+        digest, seat = (group.digest, group.seat) if group else ("", None)
+        return Lane(self.op, self.name, digest, self.peer, self.entered, self.done, calls, seat)
 
 
 @lru_cache(maxsize=256)

@@ -6,18 +6,24 @@ from typing import TypeVar
 
 import msgspec
 
-from rankwatch.events import Begin, End, Event, Exit, Group, Heartbeat, Meta, Off
+from rankwatch.events import (
+    Begin,
+    Cancel,
+    End,
+    Event,
+    Group,
+    Meta,
+)
 from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
-from rankwatch.ranks import RankItem
-from rankwatch.streams.join.lanes import LaneState, identify
+from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
+from rankwatch.streams.join.lanes import Declared, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
 from rankwatch.windows import EXCUSED_PHASES
 
-_SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call"})
+_SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
 _REMEMBERED = 256
 """How many records may wait for a partner that is late or lost."""
-_MAX_TEXT_CHARS = 300
 OTHER_OPERATIONS = "(other)"
 
 V = TypeVar("V")
@@ -33,8 +39,7 @@ class Process(msgspec.Struct, gc=False):
     marker: Marker
     last_ns: int
     progress_ns: int
-    groups: dict[str, tuple[str, list[RankItem]]] = {}
-    """Digest and members, by name."""
+    groups: dict[str, Declared] = {}
     lanes: dict[str, LaneState] = {}
     calls: dict[int, tuple[Begin, str]] = {}
     """Open collectives, sends and receives, each with the key of its lane."""
@@ -60,14 +65,13 @@ class Process(msgspec.Struct, gc=False):
     lost: int = 0
     dropped: int = 0
     enqueues: bool = False
-    heartbeat: Heartbeat | None = None
-    heartbeat_ns: int = 0
-    exit: Exit | None = None
-    off: str | None = None
+    transfers: dict[str, None] = {}
+    """The operations that are network transfers."""
+    facts: Facts = msgspec.field(default_factory=Facts)
 
     @classmethod
     def start(cls, meta: Meta) -> "Process":
-        return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts)
+        return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts, enqueues=meta.enqueues)
 
     def feed(self, events: Iterable[Event]) -> None:
         """Apply events in order.
@@ -230,14 +234,16 @@ class Process(msgspec.Struct, gc=False):
         elif event.id in self.calls:
             begin, key = self.calls.pop(event.id)
             self._count(begin, event)
-            self.failed = (begin, key, (event.error or "")[:_MAX_TEXT_CHARS], self.last_done_id)
+            self.failed = (begin, key, (event.error or "")[:MAX_TEXT_CHARS], self.last_done_id)
         else:
             self._end_unknown(event)
 
     def _end_span(self, begin: Begin, event: End) -> None:
         start = self._count(begin, event)
         marker = self.marker
-        if begin.cat == "step":
+        if begin.cat == "net" and begin.name in self.operations:
+            self.transfers[begin.name] = None
+        elif begin.cat == "step":
             if self.open_step is not None and self.open_step.id == begin.id:
                 self.open_step = None
                 self._end_step(self.step or 0, event.ts)
@@ -297,26 +303,19 @@ class Process(msgspec.Struct, gc=False):
 
     def _other(self, event: Event) -> None:
         self.last_ns = max(self.last_ns, event.ts)
-        if isinstance(event, Heartbeat):
-            self._beat(event)
-        elif isinstance(event, Group):
+        if isinstance(event, Group):
             if event.group in self.groups or len(self.groups) < MAX_GROUPS:
-                self.groups[event.group] = identify(event.group, tuple(event.ranks))
+                digest, members = identify(event.group, tuple(event.ranks))
+                known = not members and event.index is not None and event.size
+                seat = (event.index or 0, event.size or 0) if known else None
+                self.groups[event.group] = Declared(digest, members, seat)
             else:
                 self.dropped += 1
-        elif isinstance(event, Exit):
-            self.exit = event
-        elif isinstance(event, Off):
-            self.off = event.reason[:_MAX_TEXT_CHARS]
-
-    def _beat(self, event: Heartbeat) -> None:
-        if self.heartbeat is not None:
-            interval = event.ts - self.heartbeat.ts
-            if interval <= 0:
-                return
-            usual = self.heartbeat_ns or interval
-            self.heartbeat_ns = (3 * usual + min(interval, 2 * usual)) // 4
-        self.heartbeat = event
+        elif isinstance(event, Cancel):
+            self.calls.pop(event.id, None)
+            self.spans.pop(event.id, None)
+        else:
+            self.dropped += not self.facts.note(event, self.last_done_id)
 
 
 def _trim(remembered: dict[int, V]) -> None:

@@ -1,5 +1,6 @@
 """Sums up a process as a window."""
 
+from rankwatch.limits import MAX_OPERATIONS
 from rankwatch.streams.join.process import Process
 from rankwatch.windows import OpenCall, Window
 
@@ -10,7 +11,7 @@ _INT64_MAX = 2**63 - 1
 
 def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Window:
     """The process's window. Marks and signatures move into it, and are not reported again."""
-    groups, marker, beat = process.groups, process.marker, process.heartbeat
+    groups, marker, beat = process.groups, process.marker, process.facts.heartbeat
     marks, marker.unsent = marker.unsent, []
     phases = [
         span
@@ -19,17 +20,19 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
     ][:_MAX_PHASES]
     last = process.last_call
     phase = next((span.name for span in reversed(phases) if span.cat == "phase"), "")
-    return Window(
+    operations = {
+        name: (count, total if total < _INT64_MAX else _INT64_MAX, longest)
+        for name, (count, total, longest) in process.operations.items()
+    }
+    facts = process.facts
+    window = Window(
         meta=process.meta,
         now_ns=max(now_ns, process.last_ns),
         last_ns=process.last_ns,
         progress_ns=process.progress_ns,
         spans=process.closed,
         open_spans=len(process.calls) + len(process.spans),
-        lanes=[
-            lane.report(groups[key][0] if key in groups else "")
-            for key, lane in process.lanes.items()
-        ],
+        lanes=[lane.report(groups.get(lane.name)) for lane in process.lanes.values()],
         calls=_oldest_calls(process),
         phases=phases,
         marks=marks,
@@ -37,25 +40,33 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
         stepless=process.pattern is not None,
         step=process.step,
         place=f"{phase}/{process.last_id - process.boundary_id}/{last.name if last else ''}",
-        operations={
-            name: (count, min(total, _INT64_MAX), longest)
-            for name, (count, total, longest) in process.operations.items()
-        },
-        heartbeat_ns=process.heartbeat_ns,
+        operations=operations,
+        heartbeat_ns=facts.heartbeat_ns,
         enqueues=process.enqueues,
         reached=beat.reached if beat and beat.ts > process.progress_ns else None,
         unseen_begin=_has_unseen_begin(process),
-        exit=process.exit,
-        off=process.off,
+        exit=facts.exit,
+        off=facts.off,
         behind=behind,
         age_ns=age_ns,
         lost=process.lost,
         dropped=process.dropped,
+        in_step=process.open_step is not None,
     )
+    if facts.timeout and facts.timeout[1] == process.last_done_id:
+        window.timeout = facts.timeout[0]
+    if facts.notes or facts.gauges:
+        window.notes, window.gauges = list(facts.notes.values()), list(facts.gauges.values())
+    if process.transfers:
+        window.transfers = {name: operations[name] for name in process.transfers}
+        oldest = {span.name: span for span in reversed(process.spans.values()) if span.cat == "net"}
+        window.stuck_transfers = list(oldest.values())[:MAX_OPERATIONS]
+    return window
 
 
 def _has_unseen_begin(process: Process) -> bool:
-    newest = process.heartbeat.id if process.heartbeat else None
+    beat = process.facts.heartbeat
+    newest = beat.id if beat else None
     return newest is not None and newest > process.last_id and newest not in process.early_ends
 
 

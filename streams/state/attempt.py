@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from rankwatch.events import Gap
 from rankwatch.rules import Rules
 from rankwatch.streams.detectors.imbalance import Imbalance
 from rankwatch.streams.detectors.slowdown import Slowdown
@@ -11,9 +12,19 @@ from rankwatch.streams.detectors.straggler import Stragglers
 from rankwatch.streams.state.groups import Groups
 from rankwatch.streams.state.pace import Pace
 from rankwatch.streams.state.rank import Rank
-from rankwatch.streams.state.rows import Rows
+from rankwatch.streams.state.rows import Row, Rows
 from rankwatch.units import to_ns
 from rankwatch.windows import Window, Windows
+
+_PACE = ("straggler", "slowdown", "imbalance")
+_HIDDEN_BY: dict[Gap, tuple[str, ...]] = {
+    "begins": ("hang", "deadlock", "crash"),
+    "ends": ("straggler", "imbalance"),
+    "calls": ("deadlock", "mismatch", "straggler", "imbalance"),
+    "history": _PACE,
+    "records": ("hang", "deadlock", "crash"),
+    "times": _PACE,
+}
 
 
 class Attempt(msgspec.Struct):
@@ -23,6 +34,8 @@ class Attempt(msgspec.Struct):
     ranks: dict[int, Rank] = {}
     unranked: dict[str, Rank] = {}
     """Processes whose rank the source does not know. They are counted, and not judged."""
+    timeout_ns: int | None = None
+    """When a process last brought proof of a stall, on the detect stage's clock."""
     groups: Groups = msgspec.field(default_factory=Groups)
     rows: Rows = msgspec.field(default_factory=Rows)
     pace: Pace = msgspec.field(default_factory=Pace)
@@ -32,7 +45,18 @@ class Attempt(msgspec.Struct):
 
     @property
     def size(self) -> int:
-        return max(self.world or 0, max(self.ranks, default=-1) + 1, len(self.unranked))
+        return max(self.world or 0, max(self.ranks, default=len(self.unranked) - 1) + 1)
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        """What its source cannot show."""
+        return next((rank.window.meta.gaps for rank in self.processes()), ())
+
+    @property
+    def cannot(self) -> set[str]:
+        """The kinds of incident that its source cannot show."""
+        kinds = {kind for gap in self.gaps for kind in _HIDDEN_BY[gap]}
+        return kinds if self.ranks else kinds | {*_PACE, "deadlock", "mismatch", "crash"}
 
     def processes(self) -> Iterator[Rank]:
         yield from self.ranks.values()
@@ -50,6 +74,8 @@ class Attempt(msgspec.Struct):
         if window.exit and rank.exit_ns is None:
             rank.exit_ns = now_ns
         marks, window.marks = window.marks, []
+        if window.timeout and (window is known or not known.timeout):
+            self.timeout_ns = now_ns
         if window.meta.rank is None:
             return
         self.groups.observe(window.meta.rank, window.lanes, message.groups, now_ns)
@@ -69,11 +95,23 @@ class Attempt(msgspec.Struct):
         )
         if any(rank.window.behind for rank in ranks):
             patience_ns *= 100
-        stepless = all(rank.window.stepless for rank in ranks)
+        unseen = self.cannot
         before_ns = now_ns + 1 if final else now_ns - patience_ns
         for row in self.rows.take(self.ranks, expected, before_ns):
             if self.pace.started and not row.excused and row.wall_ns > 0:
-                self.stragglers.observe(row, self.ranks, self.groups, self.pace, rules)
-                self.slowdown.observe(row, self.ranks, self.stragglers.explain_delay, rules)
-                self.imbalance.observe(row, rules)
-            self.pace.observe(row, stepless, rules)
+                if "straggler" not in unseen:
+                    self.stragglers.observe(row, self.ranks, self.groups, self.pace, rules)
+                    self.imbalance.observe(row, rules)
+                if "slowdown" not in unseen:
+                    self.slowdown.observe(row, self.ranks, self.stragglers.explain_delay, rules)
+            self.pace.observe(row, self.pace.started or self._is_whole_step(row), rules)
+
+    def _is_whole_step(self, row: Row) -> bool:
+        """A repeat that stays inside one of the job's smaller groups is likely a layer."""
+        number, mark = next(iter(row.marks.items()))
+        window = self.ranks[number].window
+        used = [lane for lane, calls in zip(window.lanes, mark.lane_calls, strict=False) if calls]
+        if not window.stepless or len(used) != 1 or used[0].peer is not None:
+            return True
+        digest = self.groups.find(used[0], number)
+        return digest is None or len(self.groups.by_digest[digest].members) >= len(self.ranks)

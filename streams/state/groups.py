@@ -1,6 +1,6 @@
 """Process groups: their members, and whether the members agree on each call."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 
 import msgspec
 
@@ -10,6 +10,9 @@ from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, Signature
 
 _LEDGER_LENGTH = 1024
+_MAX_WHOLE_GROUPS = 8
+_UNKNOWN_PEER = -1
+"""The peer of a send or receive whose seat in its group no process has claimed."""
 
 
 class Dispute(msgspec.Struct):
@@ -32,7 +35,13 @@ class Group(msgspec.Struct):
     """The reference call at each sequence number from `base`."""
     heard: dict[int, tuple[int, int]] = {}
     """The range of sequence numbers that each member's calls were compared over."""
+    vague: dict[int, None] = {}
+    """Members that do not say what they call, and so have no vote."""
     dispute: Dispute | None = None
+    seats: dict[int, int] | None = None
+    """Ranks by their index, in a group whose members are gathered as they appear."""
+    size: int | None = None
+    """The size of such a group."""
 
     def __contains__(self, rank: int) -> bool:
         at = bisect_left(self.members, rank)
@@ -51,6 +60,8 @@ class Group(msgspec.Struct):
         if known != calls[: len(known)]:
             self._disagree(rank, first, known, calls, now_ns)
         self.ledger += calls[len(known) :]
+        if calls[-1][0] is None:
+            self.vague[rank] = None
         low, high = self.heard.get(rank, (first, first))
         self.heard[rank] = (low if high >= first else first, lane.entered)
         if len(self.ledger) > _LEDGER_LENGTH:
@@ -62,6 +73,8 @@ class Group(msgspec.Struct):
     ) -> None:
         for seq, (reference, call) in enumerate(zip(known, calls, strict=False), first):
             if all(a is None or b is None or a == b for a, b in zip(reference, call, strict=True)):
+                if reference[0] is None:
+                    self.ledger[seq - self.base] = call
                 continue
             if self.dispute is None or seq < self.dispute.seq:
                 self.dispute = Dispute(seq, reference, {}, now_ns, now_ns)
@@ -72,9 +85,8 @@ class Group(msgspec.Struct):
     def votes(self, dispute: Dispute) -> dict[Signature, list[int]]:
         """Who made which call at the disputed position."""
         votes: dict[Signature, list[int]] = {}
-        for rank in self.members:
-            low, high = self.heard.get(rank, (0, 0))
-            if rank in dispute.dissent or low <= dispute.seq < high:
+        for rank, (low, high) in sorted(self.heard.items()):
+            if rank in dispute.dissent or (low <= dispute.seq < high and rank not in self.vague):
                 votes.setdefault(dispute.dissent.get(rank, dispute.reference), []).append(rank)
         return votes
 
@@ -83,6 +95,7 @@ class Groups(msgspec.Struct):
     by_digest: dict[str, Group] = {}
     by_name: dict[str, list[str]] = {}
     disputed: dict[str, None] = {}
+    whole: list[str] = []
     memberships: int = 0
     dropped: int = 0
 
@@ -99,6 +112,8 @@ class Groups(msgspec.Struct):
         for lane in lanes:
             if lane.digest in declared and lane.digest not in self.by_digest:
                 self._declare(lane, declared[lane.digest])
+            if lane.seat and lane.digest in self.by_digest:
+                self._seat(self.by_digest[lane.digest], rank, lane, *lane.seat)
             if lane.calls and (digest := self.find(lane, rank)):
                 group = self.by_digest[digest]
                 group.compare(rank, lane, now_ns)
@@ -106,11 +121,29 @@ class Groups(msgspec.Struct):
                     self.disputed[digest] = None
             lane.calls = []
 
+    def span_the_job(self, size: int) -> None:
+        """Fill in the groups that were declared as all of the job's ranks."""
+        for digest in self.whole:
+            group = self.by_digest[digest]
+            if len(group.members) != size:
+                group.members = list(range(size))
+
+    def _seat(self, group: Group, rank: int, lane: Lane, index: int, size: int) -> None:
+        group.seats, group.size = group.seats or {}, size
+        if rank not in group and self.memberships < MAX_JOB_MEMBERSHIPS:
+            self.memberships += 1
+            group.seats[index] = rank
+            insort(group.members, rank)
+        if lane.peer is not None:
+            lane.peer = group.seats.get(lane.peer, _UNKNOWN_PEER)
+
     def _declare(self, lane: Lane, members: list[RankItem]) -> None:
         size = ranks.count(members)
         if len(self.by_digest) >= MAX_JOB_GROUPS or self.memberships + size > MAX_JOB_MEMBERSHIPS:
             self.dropped += 1
             return
         self.memberships += size
+        if not members and not lane.seat and len(self.whole) < _MAX_WHOLE_GROUPS:
+            self.whole.append(lane.digest)
         self.by_digest[lane.digest] = Group(lane.name, ranks.expand(members))
         self.by_name.setdefault(lane.name, []).append(lane.digest)

@@ -19,6 +19,8 @@ _MIN_PAST_KEPT = 4096
 
 class Lineage(msgspec.Struct):
     attempt: Attempt = msgspec.field(default_factory=Attempt)
+    previous: Attempt | None = None
+    """The attempt before, until it has been judged one last time."""
     first_start_ns: int | None = None
     """When the current attempt's earliest process began."""
     past: dict[str, int] = {}
@@ -56,6 +58,11 @@ class Lineage(msgspec.Struct):
             rank.window.progress_ns - rank.window.meta.ts for rank in self.attempt.processes()
         )
         return self._step() > self.best_step or lifetime_ns >= to_ns(rules.restart_progress_s)
+
+    def retire_all(self) -> None:
+        for rank in self.attempt.processes():
+            self._retire(rank.window)
+        self.attempt, self.first_start_ns = Attempt(self.attempt.number), None
 
     def _step(self) -> int:
         windows = (rank.window for rank in self.attempt.processes())
@@ -118,7 +125,7 @@ class Lineage(msgspec.Struct):
         self.barren = 0 if ended_well or self.has_progressed(rules) else self.barren + 1
         self.failures = 0 if ended_well else self.failures + 1 if self.barren else 1
         self.best_step = max(self.best_step, self._step())
-        self.attempt = Attempt(old.number + 1)
+        self.previous, self.attempt = old, Attempt(old.number + 1)
         self.first_start_ns = None
         # Those that have yet to complete a call may be waiting for this very process.
         for key, rank in alive.items():

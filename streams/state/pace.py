@@ -47,14 +47,15 @@ class Pace(msgspec.Struct):
         learned = int(rules.stall_factor * self.normal_gap_ns)
         return min(max(learned, to_ns(rules.stall_min_s)), to_ns(rules.stall_max_s))
 
-    def observe(self, row: Row, stepless: bool, rules: Rules) -> None:
+    def observe(self, row: Row, whole: bool, rules: Rules) -> None:
+        """`whole` is False for a repeat of calls that may be only one layer of a step."""
         gap = data = 0
         for mark in row.marks.values():
             gap = max(gap, mark.longest_own_ns, mark.longest_wait_ns)
             data = max(data, mark.data_ns)
         self.steps += 1
         if not self.started:
-            self._start_up(row, gap, stepless, rules)
+            self._start_up(row, gap, whole, rules)
         elif not row.excused:
             self.walls = [*self.walls[1 - _STEPS_KEPT :], row.wall_ns]
             usual = gap < to_ns(rules.stall_min_s) or gap < self.stall_ns(rules)
@@ -64,11 +65,10 @@ class Pace(msgspec.Struct):
             if usual or 2 * data < gap:
                 self.latest_gaps = [*self.latest_gaps[-4:], gap]
 
-    def _start_up(self, row: Row, gap: int, stepless: bool, rules: Rules) -> None:
+    def _start_up(self, row: Row, gap: int, whole: bool, rules: Rules) -> None:
         """Only the quickest step of start-up is kept: the first ones load and compile."""
         self.gaps = [min([gap, *self.gaps])]
         self.latest_gaps = list(self.gaps)
         self.elapsed_ns += row.wall_ns if self.steps > 1 else 0
-        # The first repeats of a call pattern may be the layers of one step.
-        long_enough = not stepless or self.elapsed_ns >= to_ns(rules.stall_min_s)
-        self.started = self.steps >= rules.startup_steps and long_enough
+        is_a_step = whole or self.elapsed_ns >= to_ns(rules.stall_min_s)
+        self.started = self.steps >= rules.startup_steps and is_a_step

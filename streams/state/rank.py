@@ -38,6 +38,11 @@ class Rank(msgspec.Struct, gc=False):
         return sum(lane.done for lane in self.window.lanes)
 
     @property
+    def progress(self) -> int:
+        """Grows whenever it completes a call or a step."""
+        return self.calls_done + self.window.repeats
+
+    @property
     def signal(self) -> str | None:
         """The name of the signal that ended it, if one did."""
         end = self.window.exit

@@ -25,6 +25,17 @@ CASES = {
 LONGEST_TEST_S = 300
 
 
+def record_an_unseen_stall(folder):
+    """The rank that the others wait for has stopped tracing."""
+    run = simulate(replace(SPEC, job="no_signal"), "stuck_data", seed=1)
+    replace(run, end=LONGEST_TEST_S).write(folder)
+    path = folder / f"rank{run.truth.culprits[0]}.jsonl"
+    records = [orjson.loads(line) for line in path.read_bytes().splitlines()]
+    last = max(at for at, record in enumerate(records) if record["ev"] == "B")
+    off = {"ev": "off", "ts": records[last]["ts"], "reason": "disk full"}
+    path.write_bytes(b"".join(orjson.dumps(record) + b"\n" for record in [*records[:last], off]))
+
+
 def record(folder):
     """Writes each job under its kind's name, and returns the right verdicts by job."""
     truths = {}
@@ -33,8 +44,7 @@ def record(folder):
         # Ranks that wait must go on beating for as long as anyone may look.
         replace(run, end=LONGEST_TEST_S).write(folder / kind)
         truths[kind] = [(kind, list(run.truth.culprits))]
-    # Every process of this job vanishes in mid-run, without an exit.
-    replace(simulate(replace(SPEC, job="no_signal", steps=80)), end=4.0).write(folder / "no_signal")
+    record_an_unseen_stall(folder / "no_signal")
     truths["no_signal"] = [("no_signal", [])]
     for path in list(folder.glob("*/*.jsonl")):
         packed = folder / f"{path.parent.name}-{path.name}.gz"
@@ -73,6 +83,4 @@ def test_all_three_agree_on_each_kind(tmp_path, kafka, redis_server, prefix):
                 wait_until(lambda: watched() == truths and reported("status") == truths, 120)
             assert watched() == truths
             assert reported("status") == truths
-            # To `analyze`, a job that vanishes is a file that ends, which is no evidence.
-            del truths["no_signal"]
             assert reported("analyze", *playback.folders) == truths

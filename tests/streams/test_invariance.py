@@ -28,6 +28,7 @@ CASES = {
     "crash_exception": AHEAD,
     "crash_sigkill": MIXED,
     "crash_loop": DATA,
+    "restart": DATA,
     "resize": DATA,
     "cancelled": MIXED,
     "straggler": replace(MIXED, microbatches=4),

@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from rankwatch.ranks import format_ranks
 from rankwatch.rules import Rules
 from rankwatch.streams.offline import Offline
@@ -56,6 +58,9 @@ def grade(run, verdict):
     states = [*verdict.history, *final]
     named = {rank for _, _, culprits, severity in states if severity != "info" for rank in culprits}
     innocent = frozenset(named - set(truth.culprits))
+    if truth.kinds == ("straggler",):
+        # Slow ranks on several hosts are one incident a host.
+        incidents, states = _merge_stragglers(incidents, states)
     match = next((i for i in incidents if is_right(i.kind, i.culprits)), None)
     alarms = [i for i in incidents if i.severity != "info" and i is not match]
     if match is None:
@@ -67,6 +72,19 @@ def grade(run, verdict):
         run.step_ends_ns, truth.onset_ns
     )
     return Grade(True, innocent, len(alarms), (right_ns - truth.onset_ns) / 1e9, steps)
+
+
+def _merge_stragglers(incidents, states):
+    slow = [incident for incident in incidents if incident.kind == "straggler"]
+    culprits = [rank for incident in slow for rank in incident.culprits]
+    if len(slow) < 2 or len(culprits) > len(set(culprits)):
+        return incidents, states
+    named, merged = set(), []
+    for now_ns, kind, ranks, severity in states:
+        named |= set(ranks) if kind == "straggler" else set()
+        merged.append((now_ns, kind, tuple(named) if kind == "straggler" else ranks, severity))
+    others = [incident for incident in incidents if incident.kind != "straggler"]
+    return [replace(slow[0], culprits=culprits), *others], merged
 
 
 def describe(kind, culprits):
