@@ -15,7 +15,7 @@ from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 
 _PREFIX = "RANKWATCH_"
-_NOT_SETTINGS = {"config"}
+_NOT_SETTINGS = {"config", "trace_dir", "trace_max_mb", "default_job", "traced_pid"}
 # Kubernetes sets these in every pod of a namespace that has a Service named rankwatch-something.
 _SERVICE_LINK = re.compile(r"(^|_)(service_host|service_port(_\w+)?|port(_\d+_\w+)?)$")
 

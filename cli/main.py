@@ -14,6 +14,7 @@ from rankwatch.text import printable
 # must run where Faust and redis are not installed.
 COMMANDS = {
     "demo": "Run a small job, slow one rank, hang another, and show the verdicts.",
+    "run": "Run an unmodified PyTorch job so that each rank writes a trace.",
     "analyze": "Judge finished trace files.",
     "watch": "Follow trace files and judge them live, in one process.",
     "tail": "Follow trace files and publish them to Kafka.",

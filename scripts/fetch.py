@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 OLDEST_JAVA = 17
+TORCH = "2.13.0"
 
 
 class FetchError(Exception):
@@ -91,6 +92,13 @@ def java() -> str:
     )
 
 
+def torch_python() -> str:
+    """A Python of its own that has a CPU build of PyTorch, and no rankwatch."""
+    packages = f"python=3.11 pytorch-cpu={TORCH} numpy"
+    name = f"torch-{TORCH}"
+    return str(cached(name, lambda prefix: _conda_create(name, packages, prefix)) / "bin/python")
+
+
 def java_release(path: str) -> int | None:
     found = re.search(r"java\.specification\.version = (\d+)", _java_properties(path))
     return int(found[1]) if found else None
@@ -120,7 +128,7 @@ def _conda_create(name: str, package: str, prefix: Path) -> None:
     if not tool:
         raise FetchError("no micromamba, mamba or conda on PATH")
     channel = ["--override-channels", "-c", "conda-forge"]
-    run(name, [tool, "create", "-y", "-p", prefix, *channel, package])
+    run(name, [tool, "create", "-y", "-p", prefix, *channel, *package.split()])
 
 
 def _apt_install(name: str, package: str) -> None:

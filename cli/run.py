@@ -1,0 +1,96 @@
+"""`rankwatch run`: runs a PyTorch job with the capture switched on."""
+
+import logging
+import os
+import signal
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import click
+
+from rankwatch.errors import RankwatchError
+from rankwatch.producers.capture import install
+
+log = logging.getLogger(__name__)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--dir",
+    "folder",
+    metavar="DIR",
+    envvar="RANKWATCH_TRACE_DIR",
+    default="rankwatch-traces",
+    help="Where the traces go [RANKWATCH_TRACE_DIR, else rankwatch-traces].",
+)
+@click.option("--job", metavar="NAME", help="The job's name [RANKWATCH_JOB].")
+@click.option(
+    "--install",
+    "target",
+    metavar="DIR",
+    help="Only copy the capture into DIR, and print the entry for PYTHONPATH.",
+)
+def command(words: tuple[str, ...], folder: str, job: str | None, target: str | None) -> None:
+    """Run an unmodified PyTorch job so that each rank writes a trace.
+
+    For example: rankwatch run -- torchrun --nproc-per-node 8 train.py
+    """
+    if bool(words) == (target is not None):
+        raise RankwatchError(
+            "give either a command, as in `run -- torchrun train.py`, or --install"
+        )
+    if target is not None:
+        try:
+            click.echo(_install(Path(target)))
+        except OSError as error:
+            raise RankwatchError(f"{_why(error, target)}: choose another folder") from None
+        return
+    env = dict(os.environ)
+    try:
+        entry = _install(Path(folder, ".capture"))
+    except OSError as error:
+        log.warning("tracing is off, and the job runs without it: %s", _why(error, folder))
+    else:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (entry, env.get("PYTHONPATH"))))
+        env["RANKWATCH_TRACE_DIR"] = os.path.abspath(folder)
+        env["RANKWATCH_DEFAULT_JOB"] = default_job(words)
+        if job:
+            env["RANKWATCH_JOB"] = job
+    _become(words, env)
+
+
+def default_job(words: Sequence[str]) -> str:
+    """The script's or module's name, which unlike the launcher's flags is equal on all nodes."""
+    scripts = [Path(word).stem for word in words if word.endswith(".py")]
+    modules = [
+        name
+        for flag, name in pairwise(words)
+        if flag in ("-m", "--module") and not name.startswith(("torch.", "-"))
+    ]
+    return next(iter(scripts + modules), Path(words[0]).stem)
+
+
+def _install(folder: Path) -> str:
+    entry = os.path.abspath(folder)
+    if os.pathsep in entry:
+        raise OSError(f"PYTHONPATH cannot hold a path with {os.pathsep!r}")
+    install(folder)
+    return entry
+
+
+def _why(error: OSError, folder: str) -> str:
+    return f"cannot put the capture into {folder}: {error.strerror or error}"
+
+
+def _become(words: Sequence[str], env: dict[str, str]) -> None:
+    """The command replaces this process, so its signals and exit code need no passing on."""
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], list(words), env)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise RankwatchError(f"cannot run {words[0]!r}: {reason}; check the command") from None

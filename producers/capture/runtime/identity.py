@@ -1,0 +1,88 @@
+"""Which job and rank this process is, and where its trace goes."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+from .trace import clean
+
+_DEFAULT_MAX_MB = 64.0
+_LEAST_MAX_MB = 0.01
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def job_name(env: Mapping[str, str]) -> str | None:
+    slurm = "-".join(filter(None, (env.get("SLURM_JOB_NAME"), env.get("SLURM_JOB_ID"))))
+    script, run_id = env.get("RANKWATCH_DEFAULT_JOB"), env.get("TORCHELASTIC_RUN_ID", "none")
+    if script and _UUID.fullmatch(run_id):
+        run_id = f"{script}-{run_id[:8]}"  # torchrun made it up, and it would tell nobody anything.
+    name = (
+        env.get("RANKWATCH_JOB")
+        or (env.get("SLURM_JOB_ID") and slurm)
+        or (run_id != "none" and run_id)
+        or script
+    )
+    return clean(name) if name else None
+
+
+def place(arguments: Mapping[str, Any], env: Mapping[str, str]) -> tuple[int, int] | None:
+    """Rank and world size as `init_process_group` is about to find them, where they are given."""
+    query = dict(parse_qsl(urlparse(arguments.get("init_method") or "").query))
+    rank, world = (
+        _count(arguments.get(key), query.get(key), env.get(key.upper()))
+        for key in ("rank", "world_size")
+    )
+    return None if rank is None or world is None or rank >= world else (rank, world)
+
+
+def gpu(device_id: Any, env: Mapping[str, str]) -> int | str | None:
+    """The GPU as its node knows it. Most programs select it only after initialising."""
+    index = _count(
+        getattr(device_id, "index", device_id), env.get("LOCAL_RANK"), env.get("SLURM_LOCALID")
+    )
+    visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("HIP_VISIBLE_DEVICES")
+    if not visible:
+        return index
+    names = visible.split(",")
+    index = 0 if len(names) == 1 else index
+    return clean(names[index].strip()) if index is not None and index < len(names) else None
+
+
+def meta(rank: int, world: int, device: int | str | None, on_gpu: bool) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "world": world,
+        "proc": os.urandom(8).hex(),
+        "job": job_name(os.environ),
+        "attempt": _count(os.environ.get("TORCHELASTIC_RESTART_COUNT")),
+        "host": clean(socket.gethostname()),
+        "pid": os.getpid(),
+        "device": device if on_gpu else "cpu",
+        "enqueues": on_gpu or None,
+    }
+
+
+def trace_path(env: Mapping[str, str], rank: int) -> str:
+    folder = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", job_name(env) or "default")[:200]
+    return os.path.join(env["RANKWATCH_TRACE_DIR"], folder, f"rank{rank}.jsonl")
+
+
+def max_bytes(env: Mapping[str, str]) -> int:
+    text = env.get("RANKWATCH_TRACE_MAX_MB")
+    try:
+        megabytes = float(text or _DEFAULT_MAX_MB)
+        if megabytes >= _LEAST_MAX_MB:
+            return int(megabytes * 2**20)
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError(f"RANKWATCH_TRACE_MAX_MB is {text!r}: give a number from {_LEAST_MAX_MB} up")
+
+
+def _count(*candidates: object) -> int | None:
+    """The first that is a whole number from 0 up."""
+    return next((int(str(value)) for value in candidates if str(value).isdecimal()), None)

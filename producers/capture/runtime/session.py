@@ -1,0 +1,149 @@
+"""The capture of one rank, from `init_process_group` to the next, or to the exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import monotonic
+from typing import Any
+
+from . import identity
+from .calls import Calls
+from .ending import Ending
+from .flights import Flights
+from .stacks import Stacks
+from .steps import Steps
+from .trace import Trace, clean, fields
+
+HEARTBEAT_S = 0.5
+OWNER = "RANKWATCH_TRACED_PID"
+"""Set by a rank for its children: a checkpoint worker initialises a process group of its own."""
+_JOIN_S = 2.0
+
+current: Session | None = None
+_ending: Ending | None = None
+
+
+class Session:
+    def __init__(self, trace: Trace, torch: Any, enqueues: bool) -> None:
+        self.trace = trace
+        self.flights = Flights(trace, torch.cuda)
+        self.calls = Calls(trace, self.flights, torch)
+        self.steps = Steps(trace)
+        self.thread = threading.get_ident()
+        self._enqueues = enqueues
+        self._phases: set[str] = set()
+        self._closed = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._beat, name="rankwatch-heartbeat", daemon=True),
+            threading.Thread(target=self.flights.poll, name="rankwatch-poller", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        if name in self._phases:
+            yield
+            return
+        self._phases.add(name)
+        span = self.trace.begin(fields(cat="phase", name=name))
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = None if isinstance(error, StopIteration) else error
+            raise
+        finally:
+            self._phases.discard(name)
+            self.trace.end(span, failure)
+            del failure  # It would hold this frame, and with it the program's tensors, in a cycle.
+
+    def close(self, ending: dict[str, int]) -> None:
+        self.flights.sweep()
+        self.steps.cancel()
+        self.trace.close("exit", **ending)
+        self._closed.set()
+        self.flights.stop()
+        # A thread that is inside torch when the interpreter shuts down aborts the process.
+        for thread in self._threads:
+            thread.join(_JOIN_S)
+
+    def _beat(self) -> None:
+        trace, stacks = self.trace, Stacks(self.trace, self.thread)
+        try:
+            while trace.on:
+                with trace.lock:
+                    reached = self.flights.reached() if self._enqueues else None
+                    newest = trace.last_id if trace.last_id >= 0 else None
+                    trace.record("hb", id=newest, reached=reached)
+                stacks.tick(monotonic())
+                self._closed.wait(HEARTBEAT_S)
+        except Exception as error:
+            trace.fail(error)
+        self.flights.stop()
+
+
+def active() -> Session | None:
+    return current if current is not None and current.trace.on else None
+
+
+def is_helper() -> bool:
+    return os.environ.get(OWNER, str(os.getpid())) != str(os.getpid())
+
+
+def start(torch: Any, meta: dict[str, Any]) -> Session:
+    """Opens a trace. One that is open ends, since its groups and their counters are gone."""
+    global current, _ending
+    os.environ[OWNER] = str(os.getpid())
+    if current is not None:
+        current.close({"code": 0})
+        current = None
+    if _ending is None:
+        _ending = Ending(_finish)
+        atexit.register(_finish)
+    path = identity.trace_path(os.environ, meta["rank"])
+    trace = Trace(path, identity.max_bytes(os.environ), meta, _ending.moved)
+    try:
+        current = Session(trace, torch, bool(meta["enqueues"]))
+    except Exception as error:
+        trace.fail(error)
+        raise
+    return current
+
+
+def step() -> AbstractContextManager[None]:
+    session = active()
+    return session.steps.by_hand() if session else nullcontext()
+
+
+def phase(name: str) -> AbstractContextManager[None]:
+    session = active()
+    return session.phase(clean(str(name))) if session else nullcontext()
+
+
+def _finish() -> None:
+    global current
+    session, current = current, None
+    if session is not None and _ending is not None:
+        session.close(_ending.conclude())
+
+
+def _forget() -> None:
+    global current, _ending
+    if current is not None:
+        current.trace.release()
+        # Another thread may have held it at the fork, and a phase that was open will still end.
+        current.trace.lock = threading.RLock()
+        _inherited.append(current)
+    if _ending is not None:
+        _ending.disown()
+    current = _ending = None
+
+
+_inherited: list[Session] = []
+"""Kept in a forked child, where freeing the parent's Works and CUDA events is not safe."""
+os.register_at_fork(after_in_child=_forget)
