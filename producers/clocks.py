@@ -10,12 +10,12 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from rankwatch.events import Begin, End, Event, Group, Meta
+from rankwatch.events import UNKNOWN_CALL, Begin, End, Event, Group, Meta
 from rankwatch.units import SECOND
 
 UNKNOWN_HOST = "unknown"
 SAMPLES = 16
-_SYNCHRONISING = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier")
+_SYNCHRONISING = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier", UNKNOWN_CALL)
 _EPOCH_FLOOR_NS = 10**9 * SECOND  # The year 2001, or 31 years since boot.
 _UNRELATED_NS = 3600 * SECOND
 
@@ -26,6 +26,9 @@ class Clock(NamedTuple):
 
     @classmethod
     def of(cls, meta: Meta) -> "Clock":
+        since_boot = "begins" in meta.gaps and meta.ts < _EPOCH_FLOOR_NS
+        if since_boot and meta.host is None and meta.rank is not None:
+            return cls(meta.source, f"rank {meta.rank}")  # Each may be on another host.
         return cls(meta.source, meta.host or UNKNOWN_HOST)
 
 

@@ -1,6 +1,7 @@
 """Turns the raw bytes of one file into events, for the tailer and the replay alike.
 
-It does no I/O, and its result does not depend on how the bytes are cut into pieces.
+Its result does not depend on how the bytes are cut into pieces. It does no I/O, except that a
+format may read its `companions` at the end.
 """
 
 import codecs
@@ -23,6 +24,7 @@ MAX_JUNK_BYTES = 4 << 20
 MAX_JUNK_LINES = 100_000
 """Past either bound, a binary file is rejected, and a text file is searched only for markers."""
 _PIECE_BYTES = 128 << 10
+_OPENING_BYTES = 64 << 10  # Of a JSON document, in which its signature must lie.
 _HEAD_BYTES = 16  # Enough for any magic number, and less than any record.
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
@@ -49,6 +51,7 @@ class Decoder:
         self._reader: Reader | None = None
         self._raw_head: bytes | None = b""
         self._head: bytes | None = b""
+        self._opening: bytes | None = b""
         self._gunzip: Gunzip | None = None
         self._transcoder: Transcoder | None = None
         self._lines = Lines()
@@ -78,6 +81,10 @@ class Decoder:
     def problems(self) -> list[str]:
         """The first few skipped lines, as `path:line: reason`."""
         return list(self._out.problems)
+
+    def companions(self) -> list[Path]:
+        """Other files that `finish` will depend on."""
+        return self._reader.companions() if self._reader else []
 
     def feed(self, data: bytes, read_ns: int | None = None) -> list[Segment]:
         """Takes the next bytes. `read_ns` is the wall clock, for formats without times."""
@@ -149,6 +156,32 @@ class Decoder:
         self._transcoder = Transcoder(head)
 
     def _read_text(self, text: bytes) -> None:
+        if self._reader is None and self._opening is not None:
+            text = self._seek_document(self._opening, text)
+        if self._reader and self._reader.signature:
+            self._hand_over(self._reader, text, 0, 0)
+        else:
+            self._read_lines(text)
+
+    def _seek_document(self, before: bytes, text: bytes) -> bytes:
+        """Chooses a reader if the file opens as its JSON document. Returns the text still due."""
+        opening = before + text[: _OPENING_BYTES - len(before)]
+        if opening.lstrip()[:1] not in (b"", b"{"):
+            self._opening = None
+            return text
+        self._opening = opening if len(opening) < _OPENING_BYTES else None
+        matches = ((r.signature.search(opening), r) for r in READERS if r.signature)
+        found = [(match.end() - len(before), reader) for match, reader in matches if match]
+        if not found:
+            return text
+        end, reader = min(found, key=lambda pair: pair[0])
+        self._read_lines(text[:end])  # A line of another format that comes first wins.
+        if self._reader:
+            return text[end:]
+        self._reader, self._lines = reader(self._out), Lines()
+        return before + text
+
+    def _read_lines(self, text: bytes) -> None:
         while text and self._reader is None and not self._deep:
             room = MAX_JUNK_BYTES - self._junk_bytes
             piece, text = text[:room], text[room:]
@@ -214,4 +247,5 @@ def _candidates(line: bytes, searching: bool) -> list[type[Reader]]:
 
 
 def _unknown() -> str:
-    return f"not in a known trace format ({', '.join(reader.name for reader in READERS)})"
+    names = dict.fromkeys(reader.name for reader in READERS)
+    return f"not in a known trace format ({', '.join(names)})"

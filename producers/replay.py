@@ -21,6 +21,7 @@ DEFAULT_JOB = "default"
 _READ_AHEAD_BYTES = 8 << 20  # Over all files.
 _PIECE_BYTES = (2 << 10, 16 << 10)  # Larger pieces fall out of the CPU cache before the join.
 _SLICE_EVENTS = 500_000
+_KEPT_EVENTS = 2_000_000  # Of files that are read whole. The rest are read a second time.
 _TAIL_EVENTS = 8  # Times are only roughly in order, so the newest is among the last few.
 
 _SourceKey = tuple[str, str]
@@ -54,6 +55,8 @@ class Replay:
         named = {sample.meta.job for file in files for sample in file.samples if sample.meta.job}
         self._default_job = named.pop() if len(named) == 1 else DEFAULT_JOB
         self._offsets: dict[str, dict[Clock, int]] = {}
+        self._dumped_ns: dict[str, int] = {}
+        """By job, when its dumps are played: all at once, since they show one moment."""
         self._tracks = self._plan(files)
         smallest, largest = _PIECE_BYTES
         self._piece_bytes = max(smallest, min(largest, _READ_AHEAD_BYTES // len(self._tracks)))
@@ -87,12 +90,16 @@ class Replay:
 
     def _read_heads(self, paths: Sequence[Path]) -> list[TraceFile]:
         files: dict[str, TraceFile] = {}
+        kept = 0
         for path, size in find_files(paths, self._ignore).items():
             try:
                 file = read_head(path, size)
             except InputError as error:
                 self._ignore(path, str(error))
                 continue
+            kept += file.whole.events if file.whole else 0
+            if kept > _KEPT_EVENTS:
+                file = file._replace(whole=None)
             if twin := files.get(file.id):
                 # Beside a gzipped copy the plain one is larger, and it may have grown since.
                 copy, file = sorted((file, twin), key=lambda one: one.size)
@@ -112,6 +119,10 @@ class Replay:
         samples: defaultdict[str, dict[str, Sample]] = defaultdict(dict)
         for file in sorted(files, key=lambda file: file.order_ns):
             chains[self._job_of(file.meta), file.meta.process].append(file)
+            if file.dumped_ns is not None:
+                job = self._job_of(file.meta)
+                self._dumped_ns[job] = max(self._dumped_ns.get(job, 0), file.dumped_ns)
+                continue
             for sample in file.samples:
                 samples[self._job_of(sample.meta)].setdefault(sample.meta.process, sample)
         for job, by_process in samples.items():
@@ -120,6 +131,8 @@ class Replay:
         for chain in chains.values():
             run = self._run(chain[0].meta, chain[0])
             start_ns = chain[0].samples[0].start_ns - run.offset_ns
+            if chain[0].dumped_ns is not None:
+                start_ns = self._dumped_ns[run.job]
             tracks.append(_Track(start_ns, (run.job, run.meta.source), chain))
         return sorted(tracks, key=lambda track: track.start_ns)
 
@@ -135,6 +148,8 @@ class Replay:
                 )
             meta = msgspec.structs.replace(meta, world=self._world_size)
         job = self._job_of(meta)
+        if file.dumped_ns == 0:  # A dump without calls has no time of its own.
+            meta = msgspec.structs.replace(meta, ts=self._dumped_ns[job])
         offset_ns = self._offsets.get(job, {}).get(Clock.of(meta), 0)
         return Run(job, meta, meta.process, file.id, offset_ns)
 
@@ -143,10 +158,11 @@ class Replay:
     ) -> Iterator[tuple[Run, list[Event]]]:
         """Reads `files` in turn, and reports progress and skipped lines on the way."""
         for file in files:
-            reading = Reading(file.path, file.size)
+            reading = file.whole.reading if file.whole else Reading(file.path, file.size)
+            segments = file.whole.segments if file.whole else reading.segments(self._piece_bytes)
             meta, run = file.meta, self._run(file.meta, file)
             counted = 0
-            for segment in reading.segments(self._piece_bytes):
+            for segment in segments:
                 if segment.meta is not meta:
                     meta, run = segment.meta, self._run(segment.meta, file)
                 self.read_bytes += reading.position - counted

@@ -21,6 +21,7 @@ from rankwatch.units import SECOND
 Ignore = Callable[[Path, str], None]
 
 _HEAD_PIECE_BYTES = 8192
+_WHOLE_PIECE_BYTES = 256 << 10
 _HEAD_EVENTS = 8192
 _OPENING_EVENTS = 32
 _GZIP_RATIO = 8
@@ -77,7 +78,8 @@ class Reading:
             piece_bytes //= _GZIP_RATIO
         while data:
             yield from self.decoder.feed(data)
-            data = b"" if self.failure else self._read(piece_bytes)
+            most = _WHOLE_PIECE_BYTES if self.decoder.whole else piece_bytes
+            data = b"" if self.failure else self._read(most)
         yield from self.decoder.finish()
         self.position = self._size
 
@@ -97,6 +99,17 @@ class Reading:
         return data
 
 
+class Whole(NamedTuple):
+    """A file that had to be read to its end to learn its head, kept to spare a second pass."""
+
+    reading: Reading
+    segments: list[Segment]
+
+    @property
+    def events(self) -> int:
+        return sum(len(segment.events) for segment in self.segments)
+
+
 class TraceFile(NamedTuple):
     """What the head of a file tells. Times are on the clock of its first process."""
 
@@ -108,6 +121,9 @@ class TraceFile(NamedTuple):
     """Sorts the rotated files of one process."""
     samples: list[Sample]
     """One for each process met in the head, in the file's order."""
+    whole: "Whole | None" = None
+    dumped_ns: int | None = None
+    """For a dump, which shows one moment, the time of its last event."""
 
     @property
     def meta(self) -> Meta:
@@ -120,7 +136,9 @@ def read_head(path: Path, size: int) -> TraceFile:
     samples: dict[str, Sample] = {}
     openings: dict[str, list[Event]] = {}
     seen = 0
+    segments = []
     for meta, events in reading.segments(_HEAD_PIECE_BYTES):
+        segments.append(Segment(meta, events))
         sample = samples.setdefault(meta.process, Sample(meta))
         sample.observe(events)
         opening = openings.setdefault(meta.process, [])
@@ -140,7 +158,13 @@ def read_head(path: Path, size: int) -> TraceFile:
     opening = openings[process]
     digest = hashlib.blake2b(msgspec.msgpack.encode((first.meta, opening)), digest_size=12)
     order_ns = median_low([event.ts for event in opening] or [first.meta.ts])
-    return TraceFile(path, size, digest.hexdigest(), order_ns, list(samples.values()))
+    file = TraceFile(path, size, digest.hexdigest(), order_ns, list(samples.values()))
+    if not reading.decoder.whole:
+        return file
+    if "history" in first.meta.gaps:
+        last_ns = max((event.ts for event in segments[-1].events), default=first.meta.ts)
+        file = file._replace(dumped_ns=last_ns)
+    return file._replace(whole=Whole(reading, segments))
 
 
 def _nothing_usable(decoder: Decoder, path: Path) -> str:

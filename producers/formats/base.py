@@ -1,5 +1,6 @@
 """What a trace format implements, and where it puts what it reads."""
 
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -39,6 +40,11 @@ class Output:
         if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(printable(f"{self.path}:{line}: {reason[:MAX_NAME_CHARS]}"))
 
+    def adopt(self, other: "Output") -> None:
+        """Counts the skipped lines of another file as this one's."""
+        self.skipped += other.skipped
+        self.problems = (self.problems + other.problems)[:MAX_PROBLEMS]
+
     def take(self) -> list[Segment]:
         segments, self._segments = self._segments, []
         return segments
@@ -61,6 +67,8 @@ class Reader(ABC):
         b"torch.distributed",
     )
     """With `preamble`: deep in a file, only lines that hold one are shown to `recognises`."""
+    signature: ClassVar[re.Pattern[bytes] | None] = None
+    """Shows a JSON document, near its start. The reader gets all of it as UTF-8, not as lines."""
 
     def __init__(self, out: Output) -> None:
         self._out = out
@@ -76,6 +84,10 @@ class Reader(ABC):
 
         The first block starts with the recognised line. For a binary format both numbers are 0.
         """
+
+    def companions(self) -> list[Path]:
+        """Other files that `finish` depends on, so they must be complete by then."""
+        return []
 
     def finish(self) -> None:  # noqa: B027
         """The file is complete."""

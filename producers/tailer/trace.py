@@ -69,6 +69,7 @@ class Trace:
         self._finished = False
         self._piece_bytes = _GZIP_PIECE_BYTES
         self._reported = 0
+        self._companions: dict[Path, int] = {}
 
     @property
     def rejected(self) -> bool:
@@ -123,6 +124,8 @@ class Trace:
                 self._changed_ns = self.active_ns = now_ns
                 if self.reader.offset:
                     self._check_growth()
+            if self.awaits_end:
+                self._look_at_companions(now_ns)
             if self.failed:
                 self.reader.verify()
             self.failed = False
@@ -194,6 +197,12 @@ class Trace:
         if not self.awaits_end or self.reader.unread:
             return False
         return self._clock() - self._changed_ns >= COMPLETE_AFTER_NS
+
+    def _look_at_companions(self, now_ns: int) -> None:
+        """While the files that are read with it still grow, it is not complete either."""
+        sizes = {path: path.stat().st_size for path in self._decoder.companions()}
+        if sizes != self._companions:
+            self._companions, self._changed_ns = sizes, now_ns
 
     def _check_growth(self) -> None:
         self.reader.verify()

@@ -1,153 +1,154 @@
-"""rocprofv3's RCCL API trace as CSV.
+"""Joins the RCCL calls of a rocprofv3 run to their kernels, whichever form its output has.
 
-A row is one finished API call. It names no communicator, peer or sequence number, so it becomes a
-span that is only timed.
+No record names a communicator, a peer or a sequence number. An API call is only an enqueue, and
+becomes a span that is only timed. The waiting shows in the kernels, which are paired across ranks
+by their order, on the assumption that there is one communicator.
 """
 
-import csv
-import re
 import sys
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.errors import InputError
-from rankwatch.events import TRACE_VERSION, Begin, End, Event, Meta
-from rankwatch.limits import MAX_NAME_CHARS, MAX_WORLD
-from rankwatch.producers.formats.base import Output, Reader
+from rankwatch.events import TRACE_VERSION, UNKNOWN_CALL, Begin, Event, Group, Meta
+from rankwatch.limits import MAX_NAME_CHARS
+from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.profiles.operations import collective, kernel_operation
+from rankwatch.producers.formats.profiles.spans import (
+    MAX_TIME_NS,
+    WORLD,
+    Intervals,
+    Span,
+    in_time_order,
+    rank_in,
+)
 
-_COLUMNS = ("domain", "function", "process_id", "start_timestamp", "end_timestamp")
-_DELIMITERS = ",;\t|"
-# Spreadsheets group digits and add zero decimals. An exponent has lost digits, and is refused.
-_INTEGER = re.compile(r"(\d{1,3}(?:[,.' \xa0\u202f]\d{3})+|\d+)(?:[.,]0{1,2})?", re.ASCII)
-_RANK = re.compile(r"(?<![a-z])(?<!local.)(?<!node.)rank[-_=.]?(\d{1,7})(?!\d)", re.IGNORECASE)
+SOURCE = "rocprofv3"
+MAX_RECORDS = 4_000_000
+_TRANSFER = "send_recv"
 
 
-class _Call(NamedTuple):
+class Record(NamedTuple):
     start: int
     end: int
     name: str
+    thread: int | None
+    correlation: int | None
+    stream: object = None
+    """For a kernel, its device and stream, as far as they are known."""
 
 
-class _Layout(NamedTuple):
-    delimiter: str
-    columns: list[int]
-    """The position of each of _COLUMNS."""
-    width: int
+@dataclass(slots=True)
+class Run:
+    """The records of one process that bear on communication."""
+
+    pid: int | None = None
+    host: str | None = None
+    rank: int | None = None
+    calls: list[Record] = field(default_factory=list)
+    launches: list[Record] = field(default_factory=list)
+    kernels: list[Record] = field(default_factory=list)
+
+    def add(self, domain: str, record: Record) -> None:
+        """Takes a record that `matters`. Raises ValueError if it makes no sense."""
+        if not 0 <= record.start <= record.end <= MAX_TIME_NS:
+            raise ValueError("the end is before the start, or a time is out of range")
+        if len(self.calls) + len(self.launches) + len(self.kernels) >= MAX_RECORDS:
+            raise InputError(f"over {MAX_RECORDS:,} rocprofv3 records: trace a shorter stretch")
+        if domain.startswith("KERNEL"):
+            self.kernels.append(record._replace(name=kernel_operation(record.name) or ""))
+        elif not 0 < len(record.name) <= MAX_NAME_CHARS:
+            raise ValueError(f"a function's name has 1 to {MAX_NAME_CHARS} characters")
+        else:
+            kept = self.calls if domain.startswith("RCCL") else self.launches
+            kept.append(record._replace(name=sys.intern(record.name)))
 
 
-class RocprofCsvReader(Reader):
-    name = "rocprofv3"
-    whole = True  # Rows come in order of completion, children before their parent.
-    preamble = True
+def matters(domain: str, name: str) -> bool:
+    if domain.startswith("KERNEL"):
+        return kernel_operation(name) is not None
+    return domain.startswith("RCCL_API") or (domain.startswith("HIP") and "Launch" in name)
 
-    def __init__(self, out: Output) -> None:
-        super().__init__(out)
-        self._layout: _Layout | None = None
-        self._calls: defaultdict[int, list[_Call]] = defaultdict(list)
 
-    @staticmethod
-    def recognises(line: bytes) -> bool:
-        return b"timestamp" in line.lower() and _header(line.decode(errors="replace")) is not None
-
-    def read(self, block: bytes, line: int, count: int) -> None:
-        # Line by line: rocprofv3 does not escape quotes, and one must not swallow the next rows.
-        for number, text in enumerate(block.decode(errors="replace").split("\n"), line):
-            if "timestamp" in text.lower() and (layout := _header(text)):
-                self._layout = layout
-            elif self._layout and text.strip(_DELIMITERS + ' "'):
-                try:
-                    self._read_row(text, self._layout)
-                except (ValueError, csv.Error) as error:
-                    self._out.skip(number, str(error))
-
-    def _read_row(self, text: str, layout: _Layout) -> None:
-        cells = _cells(text, layout.delimiter)
-        if len(cells) <= max(layout.columns) or any(cells[layout.width :]):
-            raise ValueError(f"the row has {len(cells)} fields, and the header {layout.width}")
-        domain, name, pid, start, end = (cells[column] for column in layout.columns)
-        if domain and not domain.upper().startswith("RCCL_API"):
-            return
-        if not domain or not 0 < len(name) <= MAX_NAME_CHARS:
-            raise ValueError(f"a row needs a Domain, and a Function of 1 to {MAX_NAME_CHARS} chars")
-        call = _Call(
-            _integer(start, "Start_Timestamp"), _integer(end, "End_Timestamp"), sys.intern(name)
+def emit(runs: Iterable[Run], out: Output) -> None:
+    useful = [run for run in runs if run.calls or run.kernels]
+    if not useful and not out.skipped:
+        raise InputError(
+            "a rocprofv3 trace without RCCL calls or kernels: record with --rccl-trace "
+            "--kernel-trace"
         )
-        if call.end < call.start:
-            raise ValueError("End_Timestamp is before Start_Timestamp")
-        process = _integer(pid, "Process_Id")
-        self._calls[process].append(call)
-
-    def finish(self) -> None:
-        if not self._calls and not self._out.skipped:
-            raise InputError("a rocprofv3 trace without RCCL calls: record with --rccl-trace")
-        path = self._out.path
-        rank = _rank_in(path) if len(self._calls) == 1 else None
-        for pid, calls in sorted(self._calls.items(), key=lambda item: min(item[1])):
-            events = _spans(calls)
-            meta = Meta(
-                events[0].ts,
-                TRACE_VERSION,
-                rank=rank,
-                host=_host_in(path, pid),
-                pid=pid,
-                source=self.name,
-            )
-            self._out.emit(meta, events)
-        self._calls.clear()
+    named = rank_in(out.path) if len(useful) == 1 else None
+    for run in sorted(useful, key=lambda run: min(r.start for r in run.calls or run.kernels)):
+        run.calls.sort(key=lambda call: (call.start, -call.end))
+        spans = [Span(Begin(call.start, 0, "call", call.name), call.end) for call in run.calls]
+        spans += _kernel_spans(run)
+        events = in_time_order(spans)
+        paired = any(span.begin.cat == "coll" for span in spans)
+        groups: list[Event] = [Group(events[0].ts, WORLD, [])] if paired else []
+        meta = Meta(
+            events[0].ts,
+            TRACE_VERSION,
+            rank=named if run.rank is None else run.rank,
+            host=run.host[:MAX_NAME_CHARS] if run.host else None,
+            pid=run.pid,
+            source=SOURCE,
+            gaps=("begins",),
+        )
+        out.emit(meta, groups + events)
 
 
-def _cells(text: str, delimiter: str) -> list[str]:
-    row = next(csv.reader([text.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in row]
+def _kernel_spans(run: Run) -> Iterator[Span]:
+    operations = _operations(run)
+    kernels = []
+    for kernel in sorted(run.kernels, key=lambda kernel: kernel.start):
+        own = _TRANSFER if kernel.name == "SendRecv" else collective(kernel.name)
+        kernels.append((kernel, operations.get(kernel.correlation) or own or UNKNOWN_CALL))
+    # Several streams or devices mean several communicators, whose kernels cannot be told apart.
+    paired = len({kernel.stream for kernel, name in kernels if name != _TRANSFER}) == 1
+    seq = 0
+    for kernel, name in kernels:
+        if paired and name != _TRANSFER:
+            yield Span(Begin(kernel.start, 0, "coll", name, WORLD, seq), kernel.end)
+            seq += 1
+        else:
+            yield Span(Begin(kernel.start, 0, "opaque", name), kernel.end)
 
 
-def _header(text: str) -> _Layout | None:
-    for delimiter in _DELIMITERS:
-        try:
-            names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in _cells(text, delimiter)]
-        except csv.Error:
-            continue
-        missing = [column for column in _COLUMNS if column not in names]
-        if len(missing) == 1:
-            raise InputError(f"a rocprofv3 trace without the column {missing[0].title()}")
-        if not missing:
-            return _Layout(delimiter, [names.index(column) for column in _COLUMNS], len(names))
-    return None
+def _operations(run: Run) -> dict[int | None, str]:
+    """What the kernels with each correlation id do.
+
+    A kernel has the id of the innermost traced call: the RCCL call's, or with HIP tracing that of
+    the launch inside it. A graph launch lies in no RCCL call, so its kernels stay unnamed.
+    """
+    operations: dict[int | None, str] = {}
+    by_thread: defaultdict[int | None, list[tuple[int, int, str]]] = defaultdict(list)
+    for call, operation in _launchers(run.calls):
+        operations[call.correlation] = operation
+        by_thread[call.thread].append((call.start, call.end, operation))
+    enclosing = {thread: Intervals(calls) for thread, calls in by_thread.items()}
+    for launch in run.launches:
+        if launch.thread in enclosing and (found := enclosing[launch.thread].at(launch.start)):
+            operations[launch.correlation] = found
+    operations.pop(None, None)
+    return operations
 
 
-def _integer(text: str, column: str) -> int:
-    if len(text) < 19 and text.isdecimal():
-        return int(text)
-    match = _INTEGER.fullmatch(text) if len(text) < 32 else None
-    if match and (value := int(re.sub(r"\D", "", match[1]))) <= 2**62:
-        return value
-    raise ValueError(
-        f"{column} {text[:32]!r} is not a whole number: use the file as it was written"
-    )
-
-
-def _spans(calls: list[_Call]) -> list[Event]:
-    """Begins and ends in time order, with ids that increase."""
-    calls.sort(key=lambda call: (call.start, -call.end))
-    events: list[Event] = []
-    for number, call in enumerate(calls):
-        events += Begin(call.start, number, "call", call.name), End(call.end, number)
-    events.sort(key=lambda event: event.ts)  # Stable, so an end never passes its begin.
-    return events
-
-
-def _rank_in(path: Path) -> int | None:
-    """The rank in a name such as `rank3/node-1/41_rccl_api_trace.csv`."""
-    for part in reversed(path.parts[-3:]):
-        if (match := _RANK.search(part)) and int(match[1]) < MAX_WORLD:
-            return int(match[1])
-    return None
-
-
-def _host_in(path: Path, pid: int) -> str | None:
-    """The host, where the path has rocprofv3's default form `HOST/PID_KIND.csv`."""
-    folder = path.parent.name
-    if path.name.startswith(f"{pid}_") and folder.strip(".") and not _RANK.search(folder):
-        return folder if folder.isprintable() else None
-    return None
+def _launchers(calls: list[Record]) -> Iterator[tuple[Record, str]]:
+    """The calls that launch kernels. Inside a group, that is the last ncclGroupEnd."""
+    depths: defaultdict[int | None, int] = defaultdict(int)
+    grouped: defaultdict[int | None, set[str]] = defaultdict(set)
+    for call in calls:
+        thread = call.thread
+        operation = _TRANSFER if call.name in ("ncclSend", "ncclRecv") else collective(call.name)
+        if call.name == "ncclGroupStart":
+            depths[thread] += 1
+        elif call.name == "ncclGroupEnd":
+            depths[thread] = max(depths[thread] - 1, 0)
+            if not depths[thread] and (names := grouped.pop(thread, None)):
+                yield call, names.pop() if len(names) == 1 else UNKNOWN_CALL
+        elif operation and depths[thread]:
+            grouped[thread].add(operation)
+        elif operation:
+            yield call, operation
