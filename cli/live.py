@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.batches import Origin
 from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease, StateStore
+from rankwatch.producers.scraper import Scraper, origin_of
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect, embedded
@@ -23,6 +23,8 @@ from rankwatch.streams.agents.memory import LocalAgents
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.streams.agents.tasks import first_to_end
 
+_SCRAPER_POLL_S = 0.2
+
 
 async def watch(
     paths: Sequence[Path],
@@ -31,6 +33,7 @@ async def watch(
     on_reports: Callable[[list[JobReport]], None] | None = None,
 ) -> None:
     """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
+    scraper = Scraper(settings, tailing=bool(paths))
     async with contextlib.AsyncExitStack() as stack:
         private = await stack.enter_async_context(embedded())
         alerts = shown = RedisStore(private, settings)
@@ -38,13 +41,25 @@ async def watch(
             shown = RedisStore(await stack.enter_async_context(connect(settings)), settings)
             await once_reachable(shown.ping)
         agents = LocalAgents(settings, _GuestStore(alerts, shown), Observers(on_change, on_reports))
-        tailer = Tailer(paths, job=settings.job, origin=Origin(node=settings.node))
+        tailer = Tailer(paths, job=settings.job, origin=origin_of(settings))
         await first_to_end(
-            agents.run(), _follow(tailer, agents, settings.poll_s), run_notifiers(private, settings)
+            agents.run(),
+            _follow(tailer, scraper, agents, settings.poll_s),
+            _scrape(scraper, agents),
+            run_notifiers(private, settings),
         )
 
 
-async def _follow(tailer: Tailer, agents: LocalAgents, poll_s: float) -> None:
+async def _scrape(scraper: Scraper, agents: LocalAgents) -> None:
+    with contextlib.closing(scraper):
+        scraper.start()
+        while True:
+            # Only the tailer can say that the files have been read to their ends.
+            await agents.feed(scraper.poll(), behind=True)
+            await asyncio.sleep(_SCRAPER_POLL_S)
+
+
+async def _follow(tailer: Tailer, scraper: Scraper, agents: LocalAgents, poll_s: float) -> None:
     """Reads in a daemon thread, so that a dead mount stops neither the verdicts nor the exit."""
     loop = asyncio.get_running_loop()
     stopped = threading.Event()
@@ -58,6 +73,7 @@ async def _follow(tailer: Tailer, agents: LocalAgents, poll_s: float) -> None:
                     batches = tailer.poll()
                     if stopped.is_set():
                         return
+                    scraper.notice(batches)
                     feeding = agents.feed(batches, tailer.behind)
                     asyncio.run_coroutine_threadsafe(feeding, loop).result()
                     stopped.wait(0 if tailer.behind else poll_s)

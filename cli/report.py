@@ -7,11 +7,12 @@ from rich.text import Text
 
 from rankwatch.cli.terminal import Screen, print_incident, text
 from rankwatch.incidents import SEVERITIES, Incident
-from rankwatch.status import JobReport, JobStatus, Operation, RankStatus
+from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source, Transfers
 from rankwatch.units import counted, duration
 
 MOST_RANKS = 16
 _MOST_OPERATIONS = 12
+_MOST_TRANSFERS = 12
 _MOST_RESOLVED = 10
 _RESOLVED_IN_FULL = 3
 _WIDEST_HOST = 16
@@ -55,7 +56,10 @@ def print_job(screen: Screen, job: JobStatus, ranks: Sequence[RankStatus], total
     screen.line(text(_facts(job), "dim"))
     _print_incidents(screen, job.incidents)
     _print_ranks(screen, ranks, total)
-    _print_operations(screen, job.operations)
+    by_host = {transfers.name for transfers in job.transfers}
+    _print_operations(screen, [each for each in job.operations if each.name not in by_host])
+    _print_transfers(screen, job.transfers)
+    _print_sources(screen, job.sources, job.world)
     _print_gaps(screen, job)
 
 
@@ -143,28 +147,49 @@ def _long_domain(hosts: Sequence[str]) -> str:
 def _print_operations(screen: Screen, operations: Sequence[Operation]) -> None:
     if not operations:
         return
-    rows = [
-        (
-            text(operation.name),
-            text(f"{operation.count:,}"),
-            _time(operation.total_ns),
-            _time(operation.total_ns // max(operation.count, 1)),
-            _time(operation.longest_ns),
-        )
-        for operation in operations[:_MOST_OPERATIONS]
-    ]
+    rows = [_timings(operation) for operation in operations[:_MOST_OPERATIONS]]
     screen.blank()
     screen.table(("Operation", ">Count", ">Total", ">Mean", ">Longest"), rows)
     _print_more(screen, len(operations) - len(rows), "more operation", "; --json lists them")
 
 
+def _print_transfers(screen: Screen, transfers: Sequence[Transfers]) -> None:
+    if not transfers:
+        return
+    rows = [(text(each.host), *_timings(each)) for each in transfers[:_MOST_TRANSFERS]]
+    screen.blank()
+    screen.table(("Host", "Transfer", ">Count", ">Total", ">Mean", ">Longest"), rows)
+    _print_more(screen, len(transfers) - len(rows), "faster row", "; --json lists them")
+
+
+def _timings(spans: Operation | Transfers) -> tuple[Text, ...]:
+    return (
+        text(spans.name),
+        text(f"{spans.count:,}"),
+        _time(spans.total_ns),
+        _time(spans.total_ns // max(spans.count, 1)),
+        _time(spans.longest_ns),
+    )
+
+
+def _print_sources(screen: Screen, sources: Sequence[Source], world: int) -> None:
+    if not sources:
+        return
+    rows = [
+        (
+            text(source.name),
+            text(f"{source.ranks:,} of {max(world, source.ranks):,}" if source.ranks else "none"),
+            text(", ".join(source.cannot), "yellow"),
+        )
+        for source in sources
+    ]
+    screen.blank()
+    screen.table(("Source", ">Ranks", "Cannot show alone"), rows)
+
+
 def _print_gaps(screen: Screen, job: JobStatus) -> None:
     """What the verdict could not take into account."""
-    gaps = [
-        f"{source.name} traces alone cannot show: {', '.join(source.cannot)}."
-        for source in job.sources
-        if source.cannot
-    ]
+    gaps = []
     if job.lost_records:
         gaps.append(f"{counted(job.lost_records, 'record')} never arrived or found no partner.")
     if job.dropped_records:

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import click
 
-from rankwatch.batches import Origin
 from rankwatch.cli.config import load
+from rankwatch.cli.inputs import require_input, scrape_option
 from rankwatch.producers.kafka import Publisher, bootstrap_servers
+from rankwatch.producers.scraper import Scraper, origin_of
 from rankwatch.producers.shipper import Shipper
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
@@ -21,14 +22,17 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False)
-)
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(readable=False))
 @click.option("--job", metavar="NAME", help="The job's name, whatever the traces say.")
 @click.option("--node", metavar="NAME", help="This machine's name, as alerts should give it.")
 @click.option("--state-dir", metavar="DIR", help="Where to save the position, for a restart.")
+@scrape_option
 def command(
-    paths: tuple[str, ...], job: str | None, node: str | None, state_dir: str | None
+    paths: tuple[str, ...],
+    job: str | None,
+    node: str | None,
+    state_dir: str | None,
+    scrape: tuple[str, ...],
 ) -> None:
     """Follow trace files and publish them to Kafka.
 
@@ -37,16 +41,21 @@ def command(
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    settings = load(job=job, node=node, state_dir=state_dir)
+    settings = load(job=job, node=node, state_dir=state_dir, scrape=scrape or None)
+    require_input(paths, settings)
+    scraper = Scraper(settings, tailing=bool(paths))
     followed = [Path(os.path.abspath(path)) for path in paths]
     folder = Path(settings.state_dir or default_state_dir(followed, settings))
     publisher = Publisher(settings)
-    tailer = Tailer(followed, job=settings.job, origin=Origin(settings.node), state_dir=folder)
-    log.info("following %s into the topic %s", ", ".join(paths), settings.events_topic)
+    tailer = Tailer(followed, job=settings.job, origin=origin_of(settings), state_dir=folder)
+    log.info(
+        "following %s into the topic %s", ", ".join(paths) or "exporters", settings.events_topic
+    )
     for path in followed:
         if not path.exists():
             log.warning("%s does not exist; it is followed once it does", path)
-    Shipper(tailer, publisher, settings.poll_s).run(stop.is_set)
+    scraper.start()
+    Shipper(tailer, publisher, settings.poll_s, scraper).run(stop.is_set)
 
 
 def default_state_dir(paths: Sequence[Path], settings: Settings) -> Path:

@@ -9,6 +9,7 @@ import msgspec
 import orjson
 
 from rankwatch.cli import config, live
+from rankwatch.cli.inputs import require_input, scrape_option
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.cli.terminal import print_change
 from rankwatch.incidents import Change
@@ -17,17 +18,25 @@ log = logging.getLogger(__name__)
 
 
 @click.command("watch")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print each changed incident as a JSON line.")
 @click.option("--job", metavar="NAME", help="The name of the job [RANKWATCH_JOB].")
 @click.option("--node", metavar="NAME", help="The name of this machine [RANKWATCH_NODE].")
-def command(paths: tuple[Path, ...], as_json: bool, job: str | None, node: str | None) -> None:
+@scrape_option
+def command(
+    paths: tuple[Path, ...],
+    as_json: bool,
+    job: str | None,
+    node: str | None,
+    scrape: tuple[str, ...],
+) -> None:
     """Follow trace files and judge them live, in one process.
 
     Needs no service. With RANKWATCH_SLACK_WEBHOOK it sends alerts, and with RANKWATCH_REDIS
     `rankwatch status` shows its jobs.
     """
-    settings = config.load(job=job, node=node)
+    settings = config.load(job=job, node=node, scrape=scrape or None)
+    require_input(paths, settings)
     for path in paths:
         log.info("following %s%s", path, "" if os.path.exists(path) else ", once it exists")
     run_until_signalled(live.watch(paths, settings, _print_json if as_json else print_change))

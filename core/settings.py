@@ -21,8 +21,12 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # Producer
     job: str | None = None
     node: str | None = None
+    pod: str | None = None
+    namespace: str | None = None
     state_dir: str | None = None
     poll_s: Seconds = 0.25
+    scrape: str | tuple[str, ...] = ()
+    scrape_s: Seconds = 5
 
     # Worker
     snapshot_s: Seconds = 5
@@ -33,6 +37,13 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __repr__(self) -> str:
         return "Settings(...)"  # Some fields are secrets, and a repr ends up in logs.
+
+    @property
+    def scrape_urls(self) -> list[str]:
+        """A variable holds them in one string, with commas or spaces between them."""
+        if isinstance(self.scrape, str):
+            return self.scrape.replace(",", " ").split()
+        return list(self.scrape)
 
     @property
     def events_topic(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from rankwatch.producers.kafka import Publisher
+from rankwatch.producers.scraper import Scraper
 from rankwatch.producers.tailer import Checkpoint, Tailer
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,10 @@ _DRAINED_BY_S, _READ_BY_S, _FLUSHED_BY_S, _SAVED_BY_S = 0.3, 0.6, 1.2, 1.4
 class Shipper:
     """Reads on a thread of its own, so that a hung disk stops neither heartbeats nor an exit."""
 
-    def __init__(self, tailer: Tailer, publisher: Publisher, poll_s: float) -> None:
+    def __init__(
+        self, tailer: Tailer, publisher: Publisher, poll_s: float, scraper: Scraper | None = None
+    ) -> None:
+        self._scraper = scraper
         self._tailer = tailer
         self._publisher = publisher
         self._poll_s = poll_s
@@ -38,6 +42,8 @@ class Shipper:
             if since and time.monotonic() - since > _BLOCKED_S and not self._publisher.full:
                 self._busy_since = time.monotonic()
                 self._publisher.publish(self._tailer.standstill())
+            if self._scraper and not self._publisher.full:
+                self._publisher.publish(self._scraper.poll())
         self._finish(reading)
 
     def _finish(self, reading: Future[None]) -> None:
@@ -51,6 +57,8 @@ class Shipper:
             reading.result()
         else:
             self._publisher.publish(self._tailer.standstill(goodbye=True))
+        if self._scraper:
+            self._publisher.publish(self._scraper.poll(goodbye=True))
         if not self._publisher.flush(until(_FLUSHED_BY_S)):
             log.warning("stopping before Kafka has taken everything; a restart sends the rest")
         wait([_in_background(self._save_if_delivered)], until(_SAVED_BY_S))
@@ -76,7 +84,10 @@ class Shipper:
         if self._publisher.full:
             self._tailer.hold()
         else:
-            ticket = self._publisher.publish(self._tailer.poll())
+            batches = self._tailer.poll()
+            if self._scraper:
+                self._scraper.notice(batches)
+            ticket = self._publisher.publish(batches)
             if self._unsaved is None and time.monotonic() >= self._save_due:
                 self._unsaved = ticket, self._tailer.checkpoint()
         self._save_if_delivered()

@@ -1,5 +1,9 @@
 """Line-by-line output of tracers, plugins and exporters."""
 
 from rankwatch.producers.formats.base import Reader
+from rankwatch.producers.formats.telemetry.dlrover import DlroverReader
+from rankwatch.producers.formats.telemetry.inspector import InspectorReader
+from rankwatch.producers.formats.telemetry.lttng import LttngReader
+from rankwatch.producers.formats.telemetry.metrics import MetricsReader
 
-READERS: tuple[type[Reader], ...] = ()
+READERS: tuple[type[Reader], ...] = (LttngReader, DlroverReader, InspectorReader, MetricsReader)

@@ -1,0 +1,132 @@
+"""The LTTng events of aws-ofi-nccl, as babeltrace2 prints them.
+
+They are network transfers, and name neither rank nor collective. A request's address pairs its
+start with its completion, and is reused at once.
+"""
+
+import re
+from dataclasses import dataclass, field
+from datetime import date
+
+from rankwatch.events import TRACE_VERSION, Begin, Cancel, End, Meta
+from rankwatch.limits import MAX_OPEN_SPANS
+from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, recall, time_ns
+from rankwatch.units import SECOND
+
+_PROVIDER = "nccl_ofi_plugin:"
+_EVENT = re.compile(
+    rf"\[(?P<time>[^\[\]]{{1,40}})\] +(?:\(\+[\d.?]+\) +)?(?:(?P<host>[^\s:]+)\S* +)?"
+    rf"{_PROVIDER}(?P<name>\w+): *(?P<fields>\{{.*\}})$",
+    re.IGNORECASE,
+)
+_CUT_EARLY = re.compile(r"\[\d[\d:. -]*(?:\](?: \([+\d.?]*\)?)?(?: \S+)?(?: n\w*)?)?")
+_DISCARDED = re.compile(r"tracer (?:may have )?discarded (?:\d{1,20} )?(?:event|packet)s?", re.I)
+_FIELD = re.compile(
+    r"[{,] *(vpid|pid_ns|dev|size|request) = (0x[0-9a-f]{1,16}|\d{1,20})(?= *[,}])", re.IGNORECASE
+)
+_TIME = re.compile(r"(?:(?:(\d{4}-\d\d-\d\d) )?(\d\d):(\d\d):)?(\d{1,20})(?:\.(\d{1,9}))?")
+_OPENERS = frozenset({"send", "recv", "flush", "read", "write"})
+_CLOSER = "processcompletions"
+_DAY_NS = 86_400 * SECOND
+_EPOCH = date(1970, 1, 1)
+
+
+@dataclass(slots=True)
+class _Process:
+    meta: Meta
+    begun: int = 0
+    requests: dict[int, int] = field(default_factory=dict)
+    """The span of each open request."""
+
+
+class LttngReader(LineReader):
+    name = "ofi"
+
+    def __init__(self, out: Output) -> None:
+        super().__init__(out)
+        self._processes: dict[tuple[object, ...], _Process] = {}
+        self._now_ns = 0
+
+    @staticmethod
+    def recognises(line: bytes) -> bool:
+        lower = line.lower()
+        if b"nccl_ofi_plugin" in lower:
+            return _EVENT.search(plain(line).strip()) is not None
+        return b"discarded" in lower and _DISCARDED.search(plain(line)) is not None
+
+    def _read_line(self, text: str) -> None:
+        if event := _EVENT.search(text):
+            self._read_event(event)
+        elif _PROVIDER in text.lower() or _CUT_EARLY.fullmatch(text):
+            raise ValueError("not a complete babeltrace2 line with a time")
+        elif warning := _DISCARDED.search(text):
+            self._cancel_all()
+            raise ValueError(f"{warning[0]}: enlarge the channel's buffers (--subbuf-size)")
+
+    def _read_event(self, event: re.Match[str]) -> None:
+        kind = event["name"].lower()
+        if kind not in _OPENERS and not kind.startswith(_CLOSER):
+            return
+        fields = {key.lower(): _number(value) for key, value in _FIELD.findall(event["fields"])}
+        if "request" not in fields:
+            raise ValueError(f"a {event['name']} event without `request`")
+        ts = self._now_ns = self._time(event["time"])
+        host, pid = event["host"], fields.get("vpid")
+        key = host, fields.get("pid_ns"), pid
+        process = recall(self._processes, key, lambda: _Process(self._meta(ts, host, pid, key)))
+        earlier = process.requests.pop(fields["request"], None)
+        if earlier is not None:
+            # A retry frees its request without an event, and so does a lost completion.
+            ending = Cancel if kind in _OPENERS else End
+            self._out.emit(process.meta, [ending(ts, earlier)])
+        if kind in _OPENERS:
+            self._begin(process, ts, kind, fields)
+
+    def _meta(self, ts: int, host: str | None, pid: int | None, key: tuple[object, ...]) -> Meta:
+        return Meta(
+            ts,
+            TRACE_VERSION,
+            proc=name("/".join(map(str, (ts, *reversed(key))))),
+            host=name(host) if host else None,
+            pid=pid if pid is not None and pid <= 2**62 else None,
+            source=self.name,
+            gaps=("records",),
+        )
+
+    def _begin(self, process: _Process, ts: int, kind: str, fields: dict[str, int]) -> None:
+        requests = process.requests
+        if len(requests) >= MAX_OPEN_SPANS:
+            self._out.emit(process.meta, [Cancel(ts, requests.pop(next(iter(requests))))])
+        label = f"{kind} dev {fields['dev']}" if "dev" in fields else kind
+        size = min(fields["size"], 2**62) if "size" in fields else None
+        self._out.emit(process.meta, [Begin(ts, process.begun, "net", label, bytes=size)])
+        requests[fields["request"]] = process.begun
+        process.begun += 1
+
+    def _cancel_all(self) -> None:
+        """Any open request may have completed among the events that were lost."""
+        for process in self._processes.values():
+            for span in process.requests.values():
+                self._out.emit(process.meta, [Cancel(self._now_ns, span)])
+            process.requests.clear()
+
+    def _time(self, text: str) -> int:
+        match = _TIME.fullmatch(text)
+        if not match:
+            raise ValueError(f"cannot read the time {text!r}: use babeltrace2 --clock-seconds")
+        day, hours, minutes, seconds, fraction = match.groups()
+        if fraction is None and hours is None:
+            return time_ns(int(seconds))  # --clock-cycles, and LTTng's clock counts nanoseconds.
+        whole = int(hours or 0) * 3600 + int(minutes or 0) * 60 + int(seconds)
+        ts = whole * SECOND + int((fraction or "").ljust(9, "0"))
+        if day:
+            ts += (date.fromisoformat(day) - _EPOCH).days * _DAY_NS
+        elif hours:
+            # Only the time of day is printed: take the day that is nearest to the last event.
+            ts += max(0, (self._now_ns - ts + _DAY_NS // 2) // _DAY_NS) * _DAY_NS
+        return time_ns(ts)
+
+
+def _number(text: str) -> int:
+    return int(text, 16 if text[1:2] in ("x", "X") else 10)

@@ -1,0 +1,62 @@
+"""What the formats with one record a line have in common."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+from rankwatch.limits import MAX_NAME_CHARS
+from rankwatch.producers.formats.base import Reader
+from rankwatch.text import printable
+
+MAX_PROCESSES = 1024
+"""How many processes of one file are remembered."""
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class LineReader(Reader):
+    """Other programs' lines may stand anywhere in the file, and are not counted as skipped."""
+
+    preamble = True
+
+    def read(self, block: bytes, line: int, count: int) -> None:
+        for number, text in enumerate(plain(block).split("\n"), line):
+            if text := text.strip():
+                try:
+                    self._read_line(text)
+                except ValueError as error:
+                    self._out.skip(number, str(error))
+
+    @abstractmethod
+    def _read_line(self, text: str) -> None:
+        """Raises ValueError, with the reason, to have the line counted as skipped."""
+
+
+def plain(data: bytes) -> str:
+    """The text without colour codes and byte order marks."""
+    text = data.decode(errors="replace").replace("\ufeff", "")
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def name(text: str) -> str:
+    """`text`, fit to be a name in an event."""
+    return printable(text)[:MAX_NAME_CHARS]
+
+
+def time_ns(value: int) -> int:
+    if not 0 <= value <= 2**62:
+        raise ValueError("the time is out of range")
+    return value
+
+
+def recall(known: dict[K, V], key: K, make: Callable[[], V]) -> V:
+    """The process under `key`. A new one displaces the one that has been silent longest."""
+    process = known.pop(key) if key in known else make()
+    known[key] = process
+    if len(known) > MAX_PROCESSES:
+        del known[next(iter(known))]
+    return process

@@ -1,0 +1,242 @@
+"""Scrapes GPU exporters over HTTP, and turns their readings into batches."""
+
+import http.client
+import logging
+import re
+import socket
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from rankwatch.batches import Batch, Chunk, Origin
+from rankwatch.errors import SettingsError
+from rankwatch.events import TRACE_VERSION, Event, Meta
+from rankwatch.producers.formats.telemetry.metrics import NO_METRIC, SOURCE, Reading, parse
+from rankwatch.producers.formats.telemetry.records import name, plain
+from rankwatch.producers.tailer.roster import DEFAULT_JOB, HEARTBEAT_NS
+from rankwatch.settings import Settings
+from rankwatch.text import printable
+from rankwatch.units import SECOND, to_ns
+
+log = logging.getLogger(__name__)
+
+MAX_RESPONSE_BYTES = 8 << 20
+MAX_READINGS = 4096
+MAX_HOSTS = 1024
+TIMEOUT_S = 5
+JOB_WAIT_NS = 60 * SECOND
+_THIS_MACHINE = re.compile(r"localhost|127\.[\d.]+|::1|0\.0\.0\.0")
+_VISIBLE_ASCII = re.compile(r"[!-~]+")
+
+
+class Exporter(NamedTuple):
+    secure: bool
+    host: str
+    port: int
+    target: str
+
+    @classmethod
+    def at(cls, url: str, number: int) -> "Exporter":
+        try:
+            parts = urlsplit(url)
+            secure = parts.scheme == "https"
+            port = parts.port or (443 if secure else 80)
+            usable = _VISIBLE_ASCII.fullmatch(url) and "@" not in parts.netloc
+            if usable and parts.hostname and (secure or parts.scheme == "http"):
+                query = f"?{parts.query}" if parts.query else ""
+                return cls(secure, parts.hostname, port, (parts.path or "/metrics") + query)
+        except ValueError:
+            pass
+        # The value is not quoted, since it may hold a password.
+        raise SettingsError(
+            f"URL {number} to scrape is malformed: write http://HOST:PORT/metrics, "
+            "with no user or password"
+        )
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"  # Its path and query may hold a token.
+
+    def fetch(self) -> bytes:
+        """Uses no proxy and follows no redirect, so only the named server is ever asked."""
+        deadline = time.monotonic() + TIMEOUT_S
+        connect = http.client.HTTPSConnection if self.secure else http.client.HTTPConnection
+        with closing(connect(self.host, self.port, timeout=TIMEOUT_S)) as connection:
+            connection.request("GET", self.target, headers={"Accept": "text/plain"})
+            with connection.getresponse() as response:
+                if response.status != http.client.OK:
+                    raise ValueError(f"it answers HTTP {response.status}")
+                body = bytearray()
+                while piece := response.read1(1 << 16):
+                    body += piece
+                    if len(body) > MAX_RESPONSE_BYTES:
+                        raise ValueError(f"its answer is over {MAX_RESPONSE_BYTES >> 20} MiB")
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("timed out")
+                if response.length:
+                    raise ValueError("its answer was cut short")
+        return bytes(body)
+
+
+@dataclass(slots=True)
+class _Host:
+    meta: Meta
+    read_ns: int
+    file: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """New in each run, because the count of events starts again."""
+    sent: int = 0
+
+
+class Scraper:
+    """Each exporter has a thread, so no method waits for the network.
+
+    With `tailing`, and no job in the settings, readings belong to the job of the tailed traces.
+    """
+
+    def __init__(
+        self, settings: Settings, tailing: bool, clock: Callable[[], int] = time.monotonic_ns
+    ) -> None:
+        urls = enumerate(settings.scrape_urls, 1)
+        self._exporters = list(dict.fromkeys(Exporter.at(url, number) for number, url in urls))
+        self._settings = settings
+        self._origin = origin_of(settings)
+        self._clock = clock
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+        self._unsent: dict[Exporter, tuple[int, list[Reading]]] = {}
+        self._traced: tuple[str, int] | None = None
+        """The job of the traces, and when they were last written."""
+        self._nameless_until_ns = clock() + (JOB_WAIT_NS if tailing else 0)
+        self._job: str | None = None
+        self._hosts: dict[str, _Host] = {}
+        self._due_ns = 0
+
+    def start(self) -> None:
+        for exporter in self._exporters:
+            log.info("scraping %s every %g s", exporter, self._settings.scrape_s)
+            threading.Thread(
+                target=self._run, args=(exporter,), name="scraper", daemon=True
+            ).start()
+
+    def close(self) -> None:
+        self._stopped.set()
+
+    def notice(self, batches: Iterable[Batch]) -> None:
+        """Learns the job from a tailer's batches: the one whose files were clearly written last."""
+        for batch in batches:
+            if batch.chunks:
+                written_ns = self._clock() - min(chunk.age_ns for chunk in batch.chunks)
+                job, last_ns = self._traced or (batch.job, written_ns)
+                if batch.job == job or written_ns > last_ns + JOB_WAIT_NS:
+                    self._traced = batch.job, max(written_ns, last_ns)
+
+    def poll(self, goodbye: bool = False) -> list[Batch]:
+        """New readings, and the heartbeats that are due."""
+        now_ns = self._clock()
+        job = self._settings.job or (self._traced[0] if self._traced else None)
+        if job is None and now_ns < self._nameless_until_ns:
+            return []
+        batches: list[Batch] = []
+        if (job or DEFAULT_JOB) != self._job:
+            batches += self._batches({}, now_ns, goodbye=True)
+            self._job, self._hosts = job or DEFAULT_JOB, {}
+        news = self._take(now_ns)
+        if news or goodbye or now_ns >= self._due_ns:
+            self._due_ns = now_ns + HEARTBEAT_NS
+            batches += self._batches(news, now_ns, goodbye)
+        return batches
+
+    def _take(self, now_ns: int) -> dict[str, list[Event]]:
+        with self._lock:
+            unsent, self._unsent = self._unsent, {}
+        news: defaultdict[str, list[Event]] = defaultdict(list)
+        for exporter, (ts, readings) in unsent.items():
+            local = _THIS_MACHINE.fullmatch(exporter.host)
+            unlabelled = name(socket.gethostname() if local else exporter.host)
+            for reading in readings:
+                host = reading.host or unlabelled
+                if host not in self._hosts and len(self._hosts) < MAX_HOSTS:
+                    # Pods that share a node each see their own GPUs.
+                    proc = name(f"{host}/{self._origin.pod}") if self._origin.pod else host
+                    meta = Meta(ts, TRACE_VERSION, proc=proc, host=host, source=SOURCE)
+                    self._hosts[host] = _Host(meta, now_ns)
+                news[host].append(reading.gauge(ts))
+        return news
+
+    def _batches(self, news: dict[str, list[Event]], now_ns: int, goodbye: bool) -> list[Batch]:
+        batches = []
+        for label, host in self._hosts.items():
+            events = news.get(label, [])
+            if events:
+                host.read_ns = now_ns
+            idle_ns = now_ns - host.read_ns
+            # An old reading says nothing of the present: time must not pass on it.
+            stale = idle_ns > to_ns(2 * self._settings.scrape_s + TIMEOUT_S)
+            chunk = Chunk(host.meta, host.file, host.sent, events, behind=stale, age_ns=idle_ns)
+            chunk.idle_ns = 0 if stale else idle_ns
+            host.sent += len(events)
+            batches.append(
+                Batch(self._job or DEFAULT_JOB, label, [chunk], [], self._origin, goodbye)
+            )
+        return batches
+
+    def _run(self, exporter: Exporter) -> None:
+        reported: str | None = None
+        while not self._stopped.is_set():
+            trouble = self._scrape(exporter)
+            if trouble and not reported:
+                log.warning("scraping %s: %s; trying on", exporter, printable(trouble))
+            elif reported and not trouble:
+                log.info("scraping %s works again", exporter)
+            reported = trouble
+            self._stopped.wait(self._settings.scrape_s)
+
+    def _scrape(self, exporter: Exporter) -> str | None:
+        """Returns what went wrong, if anything did."""
+        try:
+            text = plain(exporter.fetch())
+        except http.client.HTTPException:
+            return "its answer is not complete HTTP"
+        except (OSError, ValueError) as error:
+            return getattr(error, "strerror", None) or str(error)
+        found, trouble = _readings(text)
+        readings = self._ours(found)
+        if len(readings) > MAX_READINGS or len({reading.host for reading in readings}) > MAX_HOSTS:
+            return f"over {MAX_READINGS:,} readings or {MAX_HOSTS:,} hosts: scrape each node apart"
+        if not readings:
+            return trouble or (f"no GPU is labelled for {self._origin.pod}" if found else NO_METRIC)
+        with self._lock:
+            self._unsent[exporter] = time.time_ns(), readings
+        return trouble
+
+    def _ours(self, readings: list[Reading]) -> list[Reading]:
+        """Where an exporter labels pods, a GPU without the label belongs to none."""
+        pod, namespace = self._origin.pod, self._origin.namespace
+        if not pod or not any(reading.pod for reading in readings):
+            return readings
+        return [
+            reading
+            for reading in readings
+            if reading.pod == pod and (not namespace or reading.namespace in (None, namespace))
+        ]
+
+
+def origin_of(settings: Settings) -> Origin:
+    return Origin(settings.node, settings.pod, settings.namespace)
+
+
+def _readings(text: str) -> tuple[list[Reading], str | None]:
+    """The readings in an answer, and what is wrong with its first bad line."""
+    readings, trouble = [], None
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if reading := parse(line.strip()):
+                readings.append(reading)
+        except ValueError as error:
+            trouble = trouble or f"skipped line {number}: {name(str(error))}"
+    return readings, trouble
