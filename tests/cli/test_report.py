@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rankwatch.cli.report import MOST_RANKS, print_reports
 from rankwatch.cli.terminal import print_change
 from rankwatch.incidents import Change, Wait
-from rankwatch.status import Operation
+from rankwatch.status import Operation, Source, Transfers
 from tests.support.hung_job import HANG, RESOLVED, report
 
 
@@ -102,3 +102,15 @@ def test_a_resolution_gives_the_outcome_and_no_advice(printed):
     text = printed(print_change, Change("resolve", RESOLVED, 2, True))
     assert "RESOLVED" in text and "recovered after 9.0 s" in text
     assert HANG.advice not in text
+
+
+def test_it_shows_each_source_and_the_latency_of_each_host_and_device(printed):
+    job = report()
+    job.status.sources = [Source("dlrover", 3, ["mismatch", "straggler"]), Source("ofi", 0)]
+    job.status.transfers = [
+        Transfers(f"node-{n}\x1b", "recv dev 1", 4, 8_000_000, 5_000_000) for n in range(14)
+    ]
+    text = words(printed(print_reports, [job]))
+    assert "dlrover 3 of 4 mismatch, straggler ofi none" in text
+    assert r"node-0\x1b recv dev 1 4 8 ms 2 ms 5 ms" in text
+    assert "and 2 faster rows" in text
