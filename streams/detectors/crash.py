@@ -61,7 +61,7 @@ class _Crash:
 
     def judge(self) -> Finding | None:
         scene, roots = self.scene, self.graph.roots
-        if failed := [n for n in scene.seen[Sight.FAILED] if not self.graph.position(n)]:
+        if failed := [number for number in scene.seen[Sight.FAILED] if self._fell_alone(number)]:
             return self._failed_alone(failed)
         if any(scene.sight(number) is Sight.LEAVING for number in self._needed()):
             return self._left_behind()
@@ -71,9 +71,14 @@ class _Crash:
             return None
         if vanished := [number for number in roots if self._has_vanished(number)]:
             return self._finding("killed", vanished)
-        if roots:
+        if any(scene.sight(number) is not Sight.FAILED for number in roots):
             return None  # Its peers gave up on a rank that lives, or that we cannot see: a hang.
         return self._died_inside_a_call()
+
+    def _fell_alone(self, number: int) -> bool:
+        window = self.ranks[number].window
+        hurt = window.unseen_begin or any(call.error for call in window.calls)
+        return not hurt and not self.graph.position(number)
 
     def _needed(self) -> list[int]:
         """The roots, and the members of calls that all have entered."""
@@ -143,7 +148,12 @@ class _Crash:
             return self._finding("killed", dead)
         failed = self.scene.seen[Sight.FAILED]
         # Where victims record an error, a rank without one merely had calls under way.
-        unhurt = [n for n in failed if not any(call.error for call in self.ranks[n].window.calls)]
+        windows = {number: self.ranks[number].window for number in failed}
+        unhurt = [
+            number
+            for number, window in windows.items()
+            if not window.unseen_begin and not any(call.error for call in window.calls)
+        ]
         if unhurt and 2 * len(unhurt) <= len(failed):
             return self._finding("failed", unhurt)
         if failed and self.waiters and 2 * len(failed) <= len(self.ranks):

@@ -87,6 +87,9 @@ def evidence(
             f"{name_ranks(call.waiters).capitalize()}: inside {call.label}."
             for call in calls[:_RANKS_DESCRIBED]
         ]
+    idle = set(scene.seen[Sight.ALIVE]).difference(culprits, stall.waiters)
+    if culprits and (idle := {n for n in idle if scene.ranks[n].window.quiet_ns >= threshold_ns}):
+        lines.append(f"Also outside any call, with nobody waiting for them: {name_ranks(idle)}.")
     pace = scene.attempt.pace
     if scene.proof_ns is not None:
         lines.append("A timeout, or a dump of unfinished calls, proves the stall.")

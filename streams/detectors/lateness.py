@@ -9,6 +9,8 @@ from rankwatch.streams.state.rank import Rank
 from rankwatch.streams.state.rows import Role, Row
 from rankwatch.windows import Lane
 
+_SLACK = 0.4
+
 
 class Sample(msgspec.Struct, array_like=True, gc=False):
     wall_ns: int
@@ -24,6 +26,11 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
     @property
     def share(self) -> float:
         return self.excess_ns / self.wall_ns
+
+    def lost_ns(self, usual_wall_ns: int | None) -> int:
+        """What the job lost: the cost, and no more than the step has grown."""
+        cost_ns = self.cost_ns(usual_wall_ns)
+        return min(cost_ns, max(self.wall_ns - usual_wall_ns, 0)) if usual_wall_ns else cost_ns
 
     def cost_ns(self, usual_wall_ns: int | None) -> int:
         rise_ns = self.wall_ns - usual_wall_ns if usual_wall_ns else 0
@@ -68,9 +75,10 @@ class Lateness:
             for lane, calls, wait_ns in zip(lanes, mark.lane_calls, mark.lane_waits, strict=False)
             if calls and lane.peer is None and (digest := self._groups.find(lane, number))
         ]
-        # A rank that itself waits longer than it is late only passes another's delay on.
+        # A rank that itself waits for much of the time by which it is late passes a delay on.
         if any(
-            wait_ns - self._waits(digest, lane)[0] > excess_ns for _, digest, lane, wait_ns in used
+            wait_ns - self._waits(digest, lane)[0] > _SLACK * excess_ns
+            for _, digest, lane, wait_ns in used
         ):
             return 0
         if role.in_pipeline and len(used) > 1:

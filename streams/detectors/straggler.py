@@ -131,7 +131,7 @@ class Stragglers(msgspec.Struct):
             self._accuse(suspect, chance, pace, math.log(_STEPS_PER_FALSE_ALARM * world), rules)
         else:
             suspect.age_ns += sample.wall_ns
-            suspect.lost_ns += sample.cost_ns(suspect.usual_wall_ns)
+            suspect.lost_ns += sample.lost_ns(suspect.usual_wall_ns)
         if self._is_cleared(suspect, rules):
             del self.suspects[number]
         elif suspect.pattern is None and not suspect.scores[0]:
@@ -244,7 +244,7 @@ def _costs_the_job(samples: list[Sample], usual_wall_ns: int | None, rules: Rule
 def _name(suspect: _Suspect, pattern: str, samples: list[Sample]) -> None:
     suspect.pattern = pattern
     suspect.age_ns = sum(sample.wall_ns for sample in samples)
-    suspect.lost_ns = sum(sample.cost_ns(suspect.usual_wall_ns) for sample in samples)
+    suspect.lost_ns = sum(sample.lost_ns(suspect.usual_wall_ns) for sample in samples)
 
 
 def _slow_samples(suspect: _Suspect) -> list[Sample]:

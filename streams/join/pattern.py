@@ -21,6 +21,7 @@ class _Recurrence(msgspec.Struct, array_like=True):
     position: int
     ts: int
     distance: int = 0
+    length: int = 0
 
 
 class Pattern(msgspec.Struct):
@@ -34,6 +35,8 @@ class Pattern(msgspec.Struct):
     """The same, in calls of all lanes."""
     anchor_ts: int = 0
     periods: list[int] = []
+    broken_at: int = 0
+    """The position at which the anchor last came after an unusual number of calls."""
 
     def observe(self, lane: int, name: str, size: int | None, seq: int, ts: int) -> int | None:
         """Note a call. If it ends a repeat, return that repeat's number."""
@@ -61,18 +64,34 @@ class Pattern(msgspec.Struct):
             self.pairs[pair] = _Recurrence(seq, self.position, ts)
             return
         distance, length = seq - last.seq, self.position - last.position
-        steady = distance == last.distance and distance > 0
-        if steady and pair != self.anchor and self._is_better(length, ts - last.ts, ts):
+        if pair == self.anchor:
+            self.broken_at = self.broken_at if _alike(length, self.length) else self.position
+        elif (
+            distance == last.distance > 0
+            and _alike(length, last.length)
+            and self._is_better(pair, length, ts - last.ts, ts)
+        ):
             self.anchor, self.distance, self.length = pair, distance, length
             self.anchor_ts, self.periods = last.ts, []
-        last.seq, last.position, last.ts, last.distance = seq, self.position, ts, distance
+        last.seq, last.position, last.ts = seq, self.position, ts
+        last.distance, last.length = distance, length
 
-    def _is_better(self, length: int, period_ns: int, ts: int) -> bool:
+    def _is_better(self, pair: _Pair, length: int, period_ns: int, ts: int) -> bool:
         if self.anchor is None or ts - self.anchor_ts > 2 * _LONGEST_STEP_NS:
             return True
-        if length < 1.5 * self.length or period_ns > _LONGEST_STEP_NS:
+        if _alike(length, self.length):
+            # Any fixed order will do. It makes ranks agree that lost different records.
+            return repr(pair) < repr(self.anchor) and self.position - self.broken_at > length
+        if length < self.length or period_ns > _LONGEST_STEP_NS:
             return False
+        if self.position - self.broken_at <= length:
+            return True
         # A longer repeat may be the step, and ours a layer; or ours is the step, and the longer
         # one a logging interval. Layers differ in time, forward from backward, and steps do not.
         typical_short = sorted(self.periods)[len(self.periods) // 4]
         return period_ns * self.length > 1.2 * typical_short * length or len(self.periods) < 8
+
+
+def _alike(length: int, other: int) -> bool:
+    """Equal, but for a lost record or an occasional extra call."""
+    return abs(length - other) * 8 <= other

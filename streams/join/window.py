@@ -65,9 +65,15 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
 
 
 def _has_unseen_begin(process: Process) -> bool:
+    """Whether the span that the process is in, or failed in, has lost its begin."""
+    if any(end.error and end.id > process.last_done_id for end in process.early_ends.values()):
+        return True
     beat = process.facts.heartbeat
-    newest = beat.id if beat else None
-    return newest is not None and newest > process.last_id and newest not in process.early_ends
+    if beat is None:
+        return False
+    if process.calls and beat.reached is not None:
+        return beat.reached > process.last_done_id and beat.reached in process.skipped_ids
+    return beat.id is not None and beat.id > process.last_id and beat.id not in process.early_ends
 
 
 def _oldest_calls(process: Process) -> list[OpenCall]:

@@ -104,14 +104,16 @@ class Attempt(msgspec.Struct):
                     self.imbalance.observe(row, rules)
                 if "slowdown" not in unseen:
                     self.slowdown.observe(row, self.ranks, self.stragglers.explain_delay, rules)
-            self.pace.observe(row, self.pace.started or self._is_whole_step(row), rules)
+            stepless = self.ranks[next(iter(row.marks))].window.stepless
+            whole = self.pace.started or not stepless or self._is_whole_step(row)
+            self.pace.observe(row, stepless, whole, rules)
 
     def _is_whole_step(self, row: Row) -> bool:
         """A repeat that stays inside one of the job's smaller groups is likely a layer."""
         number, mark = next(iter(row.marks.items()))
         window = self.ranks[number].window
         used = [lane for lane, calls in zip(window.lanes, mark.lane_calls, strict=False) if calls]
-        if not window.stepless or len(used) != 1 or used[0].peer is not None:
+        if len(used) != 1 or used[0].peer is not None:
             return True
         digest = self.groups.find(used[0], number)
         return digest is None or len(self.groups.by_digest[digest].members) >= len(self.ranks)

@@ -15,6 +15,8 @@ from rankwatch.windows import Window, Windows
 
 _CLOCK_SLACK_NS = 5 * SECOND
 _MIN_PAST_KEPT = 4096
+_STEPS_FURTHER = 8
+"""A failure that repeats comes a few steps sooner or later each time."""
 
 
 class Lineage(msgspec.Struct):
@@ -57,7 +59,9 @@ class Lineage(msgspec.Struct):
         lifetime_ns = max(
             rank.window.progress_ns - rank.window.meta.ts for rank in self.attempt.processes()
         )
-        return self._step() > self.best_step or lifetime_ns >= to_ns(rules.restart_progress_s)
+        lasted = lifetime_ns >= to_ns(rules.restart_progress_s)
+        further = self._step() > self.best_step + _STEPS_FURTHER
+        return further or (lasted and self.attempt.pace.steps > 4 * _STEPS_FURTHER)
 
     def retire_all(self) -> None:
         for rank in self.attempt.processes():

@@ -10,6 +10,7 @@ from rankwatch.units import to_ns
 
 _GAPS_KEPT = 256
 _STEPS_KEPT = 15
+_CALLS_TO_START = 12
 
 
 class Pace(msgspec.Struct):
@@ -17,6 +18,7 @@ class Pace(msgspec.Struct):
     """Start-up is over."""
     steps: int = 0
     elapsed_ns: int = 0
+    calls: float = 0
     walls: list[int] = []
     before_stragglers_ns: int | None = None
     """The step time before the ranks that are now named as stragglers stood out."""
@@ -47,7 +49,7 @@ class Pace(msgspec.Struct):
         learned = int(rules.stall_factor * self.normal_gap_ns)
         return min(max(learned, to_ns(rules.stall_min_s)), to_ns(rules.stall_max_s))
 
-    def observe(self, row: Row, whole: bool, rules: Rules) -> None:
+    def observe(self, row: Row, stepless: bool, whole: bool, rules: Rules) -> None:
         """`whole` is False for a repeat of calls that may be only one layer of a step."""
         gap = data = 0
         for mark in row.marks.values():
@@ -55,7 +57,7 @@ class Pace(msgspec.Struct):
             data = max(data, mark.data_ns)
         self.steps += 1
         if not self.started:
-            self._start_up(row, gap, whole, rules)
+            self._start_up(row, gap, stepless, whole, rules)
         elif not row.excused:
             self.walls = [*self.walls[1 - _STEPS_KEPT :], row.wall_ns]
             usual = gap < to_ns(rules.stall_min_s) or gap < self.stall_ns(rules)
@@ -65,10 +67,16 @@ class Pace(msgspec.Struct):
             if usual or 2 * data < gap:
                 self.latest_gaps = [*self.latest_gaps[-4:], gap]
 
-    def _start_up(self, row: Row, gap: int, whole: bool, rules: Rules) -> None:
-        """Only the quickest step of start-up is kept: the first ones load and compile."""
-        self.gaps = [min([gap, *self.gaps])]
+    def _start_up(self, row: Row, gap: int, stepless: bool, whole: bool, rules: Rules) -> None:
+        """Only the quickest step of start-up is kept: the first ones load and compile.
+
+        Of the repeats of a call pattern, which may each be part of a step, all but the first are.
+        """
+        keep = max if stepless and self.steps > 2 else min
+        self.gaps = [keep([gap, *self.gaps])]
         self.latest_gaps = list(self.gaps)
+        self.calls += row.calls
         self.elapsed_ns += row.wall_ns if self.steps > 1 else 0
         is_a_step = whole or self.elapsed_ns >= to_ns(rules.stall_min_s)
-        self.started = self.steps >= rules.startup_steps and is_a_step
+        enough = not stepless or self.calls >= _CALLS_TO_START
+        self.started = self.steps >= rules.startup_steps and is_a_step and enough

@@ -125,7 +125,7 @@ def test_restarts_without_progress_are_one_critical_incident():
         job.launch()
         job.steps(5)
     assert job.verdicts == [("crash", "crash_loop", [3], None)]
-    job.steps(15)
+    job.steps(20)
     assert job.verdicts == [("crash", "crash_loop", [3], "restarted")]
     assert len({change.incident.id for change in job.changes}) == 1
 
@@ -134,6 +134,6 @@ def test_two_crashes_with_progress_between_them_are_two_incidents():
     job = running()
     crash(job, 3)
     job.launch(step=12)
-    job.steps(10)
+    job.steps(12)
     crash(job, 0)
     assert job.verdicts == [("crash", "failed", [3], "restarted"), ("crash", "failed", [0], None)]
