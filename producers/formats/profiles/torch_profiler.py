@@ -243,6 +243,8 @@ def _call_spans(window: _Window, job: _Job, groups: dict[str, Sequence[int]]) ->
             yield Span(Begin(call.start, 0, "opaque", label), call.end)
             continue
         size = comparable_bytes(name, call.args.elements, str(call.args.dtype))
+        if not window.steps:
+            name = UNKNOWN_CALL  # The ranks' windows may be offset, which would read as a mismatch.
         begin = Begin(call.start, 0, "coll", name, group, first + counts[group], bytes=size)
         counts[group] += 1
         yield Span(begin, call.end)

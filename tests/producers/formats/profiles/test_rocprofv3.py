@@ -7,7 +7,6 @@ from rankwatch.events import Begin, End, Meta
 from rankwatch.producers.decoder import Decoder
 from tests.support.records import decode
 
-SAMPLE = Path(__file__).parents[5] / "shared/samples/rocprofv3/rccl_api_trace.csv"
 CSV = b"""\
 "Domain","Function","Process_Id","Thread_Id","Correlation_Id","Start_Timestamp","End_Timestamp"
 "RCCL_API","ncclCommGetAsyncError",41,41,8,1100,1200
@@ -15,7 +14,7 @@ CSV = b"""\
 "RCCL_API","ncclGroupEnd",41,41,9,1500,1500
 """
 EVENTS = [
-    Meta(1000, 1, pid=41, source="rocprofv3"),
+    Meta(1000, 1, pid=41, source="rocprofv3", gaps=("begins",)),
     Begin(1000, 0, "call", "ncclAllReduce"),
     Begin(1100, 1, "call", "ncclCommGetAsyncError"),
     End(1200, 1),
@@ -72,9 +71,8 @@ def test_a_trace_without_rccl_calls_says_how_to_get_them():
     assert "--rccl-trace" in decode(CSV.replace(b"RCCL_API", b"HIP_RUNTIME_API"))[0].rejected
 
 
-@pytest.mark.skipif(not SAMPLE.exists(), reason="AMD's sample is not part of this project")
-def test_the_published_sample():
-    events = decode(SAMPLE.read_bytes())[1]
+def test_the_published_sample(shared):
+    events = decode((shared / "samples/rocprofv3/rccl_api_trace.csv").read_bytes())[1]
     names = [event.name for event in events if isinstance(event, Begin)]
     assert (len(names), names.count("ncclAllReduce")) == (21, 5)
     assert sum(e.ts if isinstance(e, End) else -e.ts for e in events[1:]) == 430140109
