@@ -5,9 +5,9 @@ import re
 from rankwatch.errors import InputError
 from rankwatch.producers.formats.base import Output, Reader
 from rankwatch.producers.formats.logs import nccl, torch
-from rankwatch.producers.formats.logs.wrapping import Unwrapper, without_colours
+from rankwatch.producers.formats.logs.wrapping import Unwrapper, plain
 
-_HINT = re.compile(rb"NCCL|CollectiveFinger|  : ")
+_HINT = re.compile(rb"NCCL|CollectiveFinger|  : |\xc2\xa0")
 
 
 class LogReader(Reader):
@@ -24,7 +24,7 @@ class LogReader(Reader):
     def recognises(line: bytes) -> bool:
         if not _HINT.search(line):
             return False
-        text = without_colours(line.decode(errors="replace"))
+        text = plain(line.decode(errors="replace"))
         return nccl.recognises(text) or torch.recognises(text)
 
     def read(self, block: bytes, line: int, count: int) -> None:

@@ -12,6 +12,7 @@ Line = tuple[int, str]
 """A line's number in the file, and its text."""
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+_TYPOGRAPHY = str.maketrans("\u00a0\u202f\u2013\u2014\u2018\u2019", "  --''")
 _CRI = re.compile(r"(\d{4}-\d\d-\d\dT\S{8,30}) (stdout|stderr) ([PF])(?::\S*)?(?: |$)")
 
 
@@ -24,7 +25,10 @@ class _DockerRecord(msgspec.Struct):
 _DOCKER = msgspec.json.Decoder(_DockerRecord)
 
 
-def without_colours(text: str) -> str:
+def plain(text: str) -> str:
+    """`text` without colour codes, or the typography that it got in a ticket or a chat."""
+    if not text.isascii():
+        text = text.translate(_TYPOGRAPHY)
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
@@ -50,7 +54,7 @@ class Unwrapper:
                 yield from self._release(self._record[1])
                 yield from self._join(number, text, *self._record)
             else:
-                yield number, without_colours(text)
+                yield number, plain(text)
 
     def flush(self) -> Iterator[Line]:
         for stderr in (False, True):
@@ -60,7 +64,7 @@ class Unwrapper:
         try:
             record = _DOCKER.decode(text)
         except msgspec.DecodeError:
-            yield number, without_colours(text)
+            yield number, plain(text)
             return
         partial = not record.log.endswith("\n")
         stderr = record.stream == "stderr"
@@ -79,4 +83,4 @@ class Unwrapper:
 
     def _release(self, stderr: bool) -> Iterator[Line]:
         if held := self._partial.pop(stderr, None):
-            yield held[0], without_colours(held[1])
+            yield held[0], plain(held[1])

@@ -46,8 +46,9 @@ def test_a_prefix_changes_nothing(prefix):
         LOG.replace("\n", "\r\n").encode(),
         ("Output of job 17\n\n" + LOG.replace("\n", "\n\n").rstrip()).encode(),
         LOG.replace("NCCL", "\x1b[1;31mNCCL\x1b[0m").encode(),
+        LOG.replace(" - ", " \u2013 ").replace(" ", "\u00a0").encode(),
     ],
-    ids=["bom", "utf-16", "crlf", "title and blank lines", "colours"],
+    ids=["bom", "utf-16", "crlf", "title and blank lines", "colours", "pasted"],
 )
 def test_the_way_of_saving_changes_nothing(data):
     assert facts(Read(data)) == facts(Read(LOG))
