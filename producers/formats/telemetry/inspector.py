@@ -42,6 +42,7 @@ _OPERATIONS = {
 }
 _OURS = re.compile(r'\{\s*"header"|\{.*"(?:coll|p2p)_perf"', re.IGNORECASE)
 _KEY = re.compile(r'"\w+"(?=\s*:)')
+_NOT_FINITE = re.compile(r":\s*-?(?:nan|inf|infinity)(?=\s*[,}])", re.IGNORECASE)
 
 _Micros = Annotated[int, msgspec.Meta(ge=0, le=2**62 // 1000)]
 _Word = Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
@@ -142,7 +143,7 @@ class InspectorReader(LineReader):
         line = _decode(text)
         if (call := _call(line)) is None:
             return
-        key = name(line.metadata.hostname), line.metadata.pid
+        key = name(line.metadata.hostname.strip()), line.metadata.pid
         process = recall(self._processes, key, lambda: _Process(*key))
         if len(process.comms) < MAX_GROUPS:
             process.comms[call.comm] = None
@@ -186,7 +187,8 @@ def _decode(text: str) -> _Line:
     try:
         try:
             return _DECODER.decode(text)
-        except msgspec.ValidationError:
+        except msgspec.DecodeError:
+            text = _NOT_FINITE.sub(":null", text.rstrip(","))
             return _DECODER.decode(_KEY.sub(lambda key: key[0].lower(), text))
     except msgspec.ValidationError as error:
         raise ValueError(f"bad Inspector record: {error}") from None

@@ -37,8 +37,8 @@ class LineReader(Reader):
 
 
 def plain(data: bytes) -> str:
-    """The text without colour codes and byte order marks."""
-    text = data.decode(errors="replace").replace("\ufeff", "")
+    """The text without colour codes, byte order marks and no-break spaces."""
+    text = data.decode(errors="replace").replace("\ufeff", "").replace("\xa0", " ")
     return _COLOUR.sub("", text) if "\x1b" in text else text
 
 

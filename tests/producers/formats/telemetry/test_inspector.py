@@ -16,6 +16,11 @@ def test_a_record_is_a_span_in_a_group_of_its_communicator_and_operation():
     assert (end.ts % 10**9, end.ts - begin.ts) == (900_000, 200_000)
 
 
+def test_a_bandwidth_that_is_no_number_loses_no_record():
+    data = inspector(0, 10, 0)
+    assert decode(data.replace(b'"coll":', b'"coll_algobw_gbs":-nan,"coll":'))[1] == decode(data)[1]
+
+
 def test_sends_are_counted_for_each_peer():
     send = {"p2p": "Send", "p2p_sn": 40, "p2p_exec_time_us": 5}
     data = b"".join(inspector(0, 10, 0, p2p=send | {"p2p_peer": peer}) for peer in (1, 2, 1))

@@ -30,6 +30,7 @@ FORMS = {
     "blank rows": lambda data: data.replace(b"\n", b"\n \n"),
     "title and other lines": lambda data: b"My run\n" + data.replace(b"\n", b"\n[INFO] loss 2\n"),
     "colour": lambda data: re.sub(rb"(.+)", b"\x1b[1;32m\\1\x1b[0m", data),
+    "no-break spaces": lambda data: data.replace(b" ", "\xa0".encode()),
     "no last newline": lambda data: data[:-1],
 }
 each_format = pytest.mark.parametrize("data", FILES.values(), ids=FILES)
