@@ -95,7 +95,7 @@ class DlroverReader(LineReader):
 
     @staticmethod
     def recognises(line: bytes) -> bool:
-        if b"] [" not in line and b'"event_type"' not in line.lower():
+        if line.count(b"]") < 5 and b'"event_type"' not in line.lower():
             return False
         try:
             return _parse(plain(line).strip()) is not None
