@@ -149,6 +149,12 @@ def _emit(content: object, out: Output) -> None:
     events: list[Event] = [
         Group(start_ns, name, compress(sorted(set(ranks)))) for name, ranks in groups.items()
     ]
+    rank = _rank(out, world, groups)
+    if rank is not None:
+        # Where no members are listed, they are the ranks that show a call. Only a bound on the
+        # size is known, so the global rank serves as the index.
+        unlisted = sorted({entry.group for entry in entries} - groups.keys())[:MAX_GROUPS]
+        events += [Group(start_ns, name, [], world or MAX_WORLD, rank) for name in unlisted]
     events += calls
     if any(span.end is None for span in spans):
         events.append(Timeout(calls[-1].ts))
@@ -156,7 +162,7 @@ def _emit(content: object, out: Output) -> None:
     meta = Meta(
         start_ns,
         TRACE_VERSION,
-        rank=_rank(out, world, groups),
+        rank=rank,
         proc=_identity(dump, entries),
         world=world,
         source=SOURCE,

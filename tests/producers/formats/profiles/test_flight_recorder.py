@@ -137,7 +137,7 @@ def test_gloo_without_a_group_table_is_judged_on_the_default_group(tmp_path):
 def test_ranks_outside_a_gloo_subgroup_are_not_blamed(tmp_path):
     start = entry(1, "gloo:barrier")
     done, stuck = (entry(n, "gloo:all_reduce", n == 2, ("1", "undefined")) for n in (2, 3))
-    outside = gloo(start, entry(2, "gloo:barrier", False))
+    outside = gloo(start)
     dumps = [gloo(start, done, stuck), gloo(start, done), outside, outside]
     assert verdicts(save(tmp_path, dumps)) == [("hang", [1])]
 
