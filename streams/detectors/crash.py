@@ -154,6 +154,12 @@ class _Crash:
             for number, window in windows.items()
             if not window.unseen_begin and not any(call.error for call in window.calls)
         ]
+        alive = (self.ranks[number].window for number in self.scene.seen[Sight.ALIVE])
+        in_doubt = not self.scene.final and any(
+            0 < w.heartbeat_ns < w.now_ns - w.last_ns for w in alive
+        )
+        if in_doubt:
+            return None  # One of them may prove to be dead.
         if unhurt and 2 * len(unhurt) <= len(failed):
             return self._finding("failed", unhurt)
         if failed and self.waiters and 2 * len(failed) <= len(self.ranks):

@@ -41,7 +41,8 @@ class Lateness:
     def __init__(self, row: Row, ranks: dict[int, Rank], groups: Groups) -> None:
         self._row, self._ranks, self._groups = row, ranks, groups
         self._typical: dict[str, tuple[int, int, int]] = {}
-        self._group_waits: dict[str, tuple[int, int]] = {}
+        self._peers: dict[str, set[int]] = {}
+        self._group_waits: dict[tuple[str, str], tuple[int, int] | None] = {}
 
     def sample(self, number: int, role: Role, stands_out: bool) -> Sample:
         mark = self._row.marks[number]
@@ -71,37 +72,38 @@ class Lateness:
         mark = self._row.marks[number]
         lanes = self._ranks[number].window.lanes
         used = [
-            (calls, digest, lane, wait_ns)
+            (calls, digest, wait_ns - waits[0], waits[1] - wait_ns)
             for lane, calls, wait_ns in zip(lanes, mark.lane_calls, mark.lane_waits, strict=False)
-            if calls and lane.peer is None and (digest := self._groups.find(lane, number))
+            if calls
+            and lane.peer is None
+            and (digest := self._groups.find(lane, number))
+            and (waits := self._waits(digest, lane, role))
         ]
         # A rank that itself waits for much of the time by which it is late passes a delay on.
-        if any(
-            wait_ns - self._waits(digest, lane)[0] > _SLACK * excess_ns
-            for _, digest, lane, wait_ns in used
-        ):
+        if any(slack_ns > _SLACK * excess_ns for _, _, slack_ns, _ in used):
             return 0
         if role.in_pipeline and len(used) > 1:
             # A stage may have slack, and then only the rank's tensor-parallel partners wait.
-            busiest = max(used, key=lambda use: use[0])
-            if len(self._groups.by_digest[busiest[1]].members) < len(role.ranks) and busiest[0] > 1:
+            calls, digest, _, _ = busiest = max(used)
+            if calls > 1 and len(self._groups.by_digest[digest].members) < len(role.ranks):
                 used.remove(busiest)
-        waits = [self._waits(digest, lane)[1] - wait_ns for _, digest, lane, wait_ns in used]
-        return max(max(waits, default=excess_ns), 0)
+        return max(max((imposed_ns for *_, imposed_ns in used), default=excess_ns), 0)
 
-    def _waits(self, digest: str, lane: Lane) -> tuple[int, int]:
-        """The shortest and the typical time that a group's members spent in its calls."""
-        if digest not in self._group_waits:
-            members = self._groups.by_digest[digest].members
-            marks = self._row.marks
+    def _waits(self, digest: str, lane: Lane, role: Role) -> tuple[int, int] | None:
+        """The shortest and the typical time in a group's calls, of its members in this role."""
+        key = (digest, role.key)
+        if key not in self._group_waits:
+            if role.key not in self._peers:
+                self._peers[role.key] = set(role.ranks)
+            peers, marks = self._peers[role.key], self._row.marks
             waits = [
                 wait_ns
-                for member in members
-                if member in marks and not marks[member].lossy
+                for member in self._groups.by_digest[digest].members
+                if member in peers
                 for theirs, wait_ns in zip(
                     self._ranks[member].window.lanes, marks[member].lane_waits, strict=False
                 )
                 if theirs.peer is None and theirs.name == lane.name
             ]
-            self._group_waits[digest] = (min(waits), median_high(waits)) if waits else (0, 0)
-        return self._group_waits[digest]
+            self._group_waits[key] = (min(waits), median_high(waits)) if len(waits) > 1 else None
+        return self._group_waits[key]

@@ -5,7 +5,7 @@ from rankwatch.ranks import name_ranks
 from rankwatch.streams.detectors.finding import STALL, Finding, who
 from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.state.groups import Dispute, Group
-from rankwatch.units import SECOND
+from rankwatch.units import SECOND, counted
 from rankwatch.windows import Signature
 
 _AWAIT_VOTES_NS = 2 * SECOND
@@ -92,7 +92,7 @@ def _side_that_left(
 def _spell(call: Signature) -> str:
     op, size, dtype = call
     op = op or UNKNOWN_CALL
-    details = [f"{size:,} bytes" if size else None, dtype]
+    details = [counted(size, "byte") if size else None, dtype]
     return f"{op} ({', '.join(filter(None, details))})" if any(details) else op
 
 

@@ -29,6 +29,8 @@ class Marker(msgspec.Struct, gc=False):
     start_ns: int
     busy_until: int
     """When communication last ended."""
+    at_steps: bool = False
+    """Marks begin where steps do. If not, only the process's first receive shows its upstream."""
     wait_ns: int = 0
     longest_own_ns: int = 0
     longest_wait_ns: int = 0
@@ -46,7 +48,8 @@ class Marker(msgspec.Struct, gc=False):
         """Begin the mark at `ts`: what came before the first step is no part of it."""
         self.start_ns = self.busy_until = ts
         self.wait_ns = self.longest_own_ns = self.longest_wait_ns = 0
-        self.upstream, self.saw_p2p = None, False
+        if self.at_steps:
+            self.upstream, self.saw_p2p = None, False
         self.overlaps.clear()
 
     def waited(self, start: int, end: int, wait_ns: int, others_open: bool) -> None:

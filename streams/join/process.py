@@ -197,7 +197,7 @@ class Process(msgspec.Struct, gc=False):
             return
         if self.pattern is not None:
             self.pattern = None
-            self.marker = Marker(event.ts, event.ts)
+            self.marker = Marker(event.ts, event.ts, at_steps=True)
             for lane in self.lanes.values():
                 lane.marked, lane.closed, lane.wait_ns = lane.done, 0, 0
         elif self.open_step is not None:
@@ -292,8 +292,12 @@ class Process(msgspec.Struct, gc=False):
         for span_id in [key for key in self.calls if key <= self.sweep_below]:
             self._abandon(self.calls.pop(span_id)[0])
         for span_id in [key for key in self.spans if key <= self.sweep_below]:
-            # Without step spans, repeats of calls may well happen inside one long phase.
-            if self.pattern is None or self.marker.count % _REMEMBERED == 0:
+            # Without step spans, repeats of calls may well happen inside one of these.
+            repeats = self.pattern is not None and self.spans[span_id].name in (
+                "checkpoint",
+                "eval",
+            )
+            if not repeats or self.marker.count % _REMEMBERED == 0:
                 self._abandon(self.spans.pop(span_id))
 
     def _abandon(self, begin: Begin) -> None:
