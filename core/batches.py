@@ -4,6 +4,9 @@ import msgspec
 
 from rankwatch.events import Count, Event, Meta
 
+UNKNOWN_HOST = "unknown"
+"""The host of a finished file that names none."""
+
 
 class Chunk(msgspec.Struct, omit_defaults=True):
     """Consecutive events of one process from one file. With no events it is a heartbeat."""

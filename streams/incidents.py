@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import SEVERITIES, Change, Incident
 from rankwatch.limits import MAX_INCIDENTS
 from rankwatch.streams.detectors.finding import STALL, Finding
@@ -148,7 +149,7 @@ class Casebook(msgspec.Struct):
             cause=finding.cause,
             severity=max(finding.severity, case.incident.severity, key=SEVERITIES.index),
             culprits=finding.culprits,
-            hosts=finding.hosts or sorted({rank.node for rank in at_fault}),
+            hosts=sorted({*(finding.hosts or (rank.node for rank in at_fault))} - {UNKNOWN_HOST}),
             waiting=finding.waiting,
             gpu_seconds_lost=round(
                 max(finding.gpu_seconds_lost, case.incident.gpu_seconds_lost), 1

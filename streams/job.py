@@ -166,9 +166,7 @@ class Job(msgspec.Struct):
             return "no_signal"
         if any(incident.severity != "info" for incident in incidents.values()):
             return "degraded"
-        # A source that counts no steps cannot tell start-up from training.
-        under_way = scene.attempt.pace.started or not scene.ranks or "hang" in scene.attempt.cannot
-        return "running" if under_way else "starting"
+        return "running" if scene.attempt.is_under_way else "starting"
 
     @staticmethod
     def _is_news(scene: Scene, end: str | None) -> bool:

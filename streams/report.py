@@ -56,7 +56,8 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
     status.summary = _summary(status, judged=bool(attempt.ranks))
     culprits = {number for i in current if i.severity != "info" for number in i.culprits}
     waiting = {number for incident in current for number in incident.waiting}
-    ranks = [_rank_status(rank, scene, culprits, waiting) for rank in processes]
+    shown = attempt.ranks.values() or processes
+    ranks = [_rank_status(rank, scene, culprits, waiting) for rank in shown]
     ranks.sort(key=lambda rank: (rank.rank is None, rank.rank or 0))
     return JobReport(status, ranks)
 
@@ -113,7 +114,7 @@ def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]
     if number in culprits:
         state = "culprit"
     elif sight is Sight.ALIVE:
-        running = "running" if scene.attempt.pace.started else "starting"
+        running = "running" if scene.attempt.is_under_way else "starting"
         state = "waiting" if number in waiting else running
     else:
         ended = {Sight.FAILED: "failed", Sight.EXITED: "exited", Sight.LEAVING: "exited"}
@@ -125,7 +126,7 @@ def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]
         pod=rank.origin.pod,
         device=None if device is None else str(device),
         state=state,
-        doing=_doing(rank, sight),
+        doing=_doing(rank, sight, scene.wait_is_stated),
         step=window.step,
         own_ns=mark.own_ns if mark else None,
         wait_ns=mark.wait_ns if mark else None,
@@ -134,7 +135,7 @@ def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]
     )
 
 
-def _doing(rank: Rank, sight: Sight) -> str:
+def _doing(rank: Rank, sight: Sight, timed: bool) -> str:
     window = rank.window
     if sight is Sight.ALIVE:
         if window.quiet_ns < _NOTABLE_QUIET_NS:
@@ -142,7 +143,8 @@ def _doing(rank: Rank, sight: Sight) -> str:
         where = f"phase {rank.phase.name}" if rank.phase else "no call"
         if call := next((call for call in window.calls if not call.passed), None):
             where = describe(window.lanes[call.lane], call.begin.name, call.begin.seq or 0)
-        return f"{rank.opaque.name if rank.opaque else where} for {duration(window.quiet_ns)}"
+        where = rank.opaque.name if rank.opaque else where
+        return f"{where} for {duration(window.quiet_ns)}" if timed else where
     if sight is Sight.UNRESPONSIVE:
         return f"no heartbeat for {duration(window.now_ns - window.last_ns)}"
     if window.exit is not None and (rank.signal or window.exit.code):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Severity, Wait
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.state.rank import Rank
@@ -34,7 +35,7 @@ class Finding:
 
 
 def name_hosts(hosts: Iterable[str], most: int = 3) -> str:
-    distinct = sorted(set(hosts))
+    distinct = sorted(set(hosts) - {UNKNOWN_HOST})
     hidden = len(distinct) - most
     return ", ".join(distinct[:most]) + (f" and {hidden:,} more" if hidden > 0 else "")
 

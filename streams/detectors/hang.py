@@ -246,8 +246,8 @@ class _Hang:
                 sorted(nodes) if len(nodes) == 1 and len(calls[0].members) < len(waiting) else []
             )
         evidence = hang_text.evidence(cause, culprits, calls, stall, self.threshold_ns)
-        if hosts:
-            evidence.insert(0, f"All of those ranks are on {name_hosts(hosts)}.")
+        if where := name_hosts(hosts or ()):
+            evidence.insert(0, f"All of those ranks are on {where}.")
         return Finding(
             slot=STALL,
             kind="hang",

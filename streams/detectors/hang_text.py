@@ -51,6 +51,8 @@ def summary(cause: str, culprits: list[int], calls: list[Call], stall: Stall, wa
     if not culprits:
         if not calls:
             return f"The job has stalled, and the traces do not show on whom; {waited}."
+        if calls[0].finished:
+            return f"Some members are left inside {call}, which others completed; {waited}."
         return f"Every member has entered {call}, and it does not finish; {waited}."
     subject = who(culprits, ranks)
     if cause == "never_entered" and calls and not calls[0].collective:
@@ -78,7 +80,11 @@ def evidence(
         hosts = name_hosts(scene.ranks[number].node for number in culprits)
         lines = [f"Nothing has come from {hosts} for {duration(silent_ns)}; Kafka is healthy."]
     elif cause == "never_finished":
-        lines = [f"{name_ranks(calls[0].finished).capitalize()} completed that call and went on."]
+        lines = [
+            f"{name_ranks(call.finished).capitalize()} completed {call.label} and went on, "
+            f"without {name_ranks(call.waiters)}."
+            for call in list(dict.fromkeys(calls))[:_RANKS_DESCRIBED]
+        ]
     elif culprits:
         described = culprits[:_RANKS_DESCRIBED]
         lines = [line for n in described for line in (_whereabouts(n, stall), *stack(n, scene))]

@@ -21,7 +21,7 @@ class Stall:
 
     @property
     def gpu_seconds_lost(self) -> float:
-        return self.scene.attempt.size * self.wait_ns / SECOND
+        return self.scene.attempt.size * self.wait_ns / SECOND if self.scene.wait_is_stated else 0
 
 
 def find_stall(scene: Scene, at_least_ns: int) -> Stall | None:

@@ -258,7 +258,7 @@ class Process(msgspec.Struct, gc=False):
 
     def _end_unknown(self, event: End) -> None:
         if begin := self.abandoned.pop(event.id, None):
-            self.lost -= 1
+            self.lost -= begin.cat != "call"
             self._count(begin, event)
         elif event.id > self.last_id or event.id in self.skipped_ids:
             if event.id not in self.early_ends:
@@ -302,7 +302,7 @@ class Process(msgspec.Struct, gc=False):
 
     def _abandon(self, begin: Begin) -> None:
         self.abandoned[begin.id] = begin
-        self.lost += 1
+        self.lost += begin.cat != "call"  # Those may last the whole job.
         _trim(self.abandoned)
 
     def _other(self, event: Event) -> None:

@@ -58,6 +58,11 @@ class Attempt(msgspec.Struct):
         kinds = {kind for gap in self.gaps for kind in _HIDDEN_BY[gap]}
         return kinds if self.ranks else kinds | {*_PACE, "deadlock", "mismatch", "crash"}
 
+    @property
+    def is_under_way(self) -> bool:
+        """Past start-up, or shown by a source that cannot tell."""
+        return self.pace.started or not self.ranks or "begins" in self.gaps
+
     def processes(self) -> Iterator[Rank]:
         yield from self.ranks.values()
         yield from self.unranked.values()
