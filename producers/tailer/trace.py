@@ -26,6 +26,7 @@ _REVALIDATE_NS = 1_000_000_000
 _REPORT_EVERY_NS = 60_000_000_000
 _PIECE_BYTES = 128 << 10
 _GZIP_PIECE_BYTES = 4 << 10
+_PLAIN_TEXT_BYTES = 8 << 10
 _BYTES_PER_EVENT = 64  # Charged to the budget, for files that hold more than their size suggests.
 
 
@@ -91,6 +92,8 @@ class Trace:
 
     @property
     def needs_place(self) -> bool:
+        if self._decoder.format is None and self.reader.offset > _PLAIN_TEXT_BYTES:
+            return False  # A log with nothing known in it yet: its start would tell nothing new.
         return not self.place.final and self.placed_size != self.reader.size
 
     @property

@@ -209,3 +209,20 @@ def test_other_files_are_logged_once_and_bad_lines_sparingly(trace, caplog):
     bench.poll(60)
     assert len({batch.skips[0].file for batch in bench.batches}) == 1
     assert "skipped 20 lines" in caplog.text
+
+
+def test_a_log_is_picked_up_after_megabytes_of_other_output(tmp_path):
+    path = tmp_path / "train.log"
+    bench = Bench([tmp_path])
+    for _ in range(3):
+        append(path, b"step 1 loss 0.5 " * 6 * 20_000 + b"\n" + b"loss 0.5\n" * 99)
+        bench.drain()
+    assert not bench.events
+    append(
+        path,
+        b"[rank2]:[E ProcessGroupNCCL.cpp:563] [Rank 2] Watchdog caught collective operation "
+        b"timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=8, NumelOut=8, Timeout(ms)=600000) "
+        b"ran for 600010 milliseconds before timing out.\n",
+    )
+    bench.drain()
+    assert len(bench.ids(2)) == 1

@@ -23,6 +23,7 @@ _INTEGER = re.compile(r"(\d{1,3}(?:[,.' \xa0\u202f]\d{3})+|\d+)(?:[.,]0{1,2})?",
 _KINDS = ("rccl_api", "regions", "kernel", "hip_api")
 """The first of these that a process has written speaks for the others."""
 _NAME = re.compile(rf"(.*?)({'|'.join(_KINDS)})_trace\.csv(?:\.gz)?")
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _PID = re.compile(r"(\d{1,9})_")
 _PIECE_BYTES = 128 << 10
 
@@ -153,7 +154,8 @@ class _Table:
 
 
 def _cells(text: str, delimiter: str) -> list[str]:
-    row = next(csv.reader([text.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True))
+    plain = _COLOUR.sub("", text).lstrip("\ufeff")
+    row = next(csv.reader([plain], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in row]
 
 

@@ -31,6 +31,7 @@ FORMS = {
     "leading column": b"".join(b"Guid," + row for row in CSV.splitlines(keepends=True)),
     "grouped digits": CSV.replace(b"1100", b'"1,100"').replace(b"1200", b"1200.0"),
     "other domains": CSV + b'"HIP_RUNTIME_API","hipMalloc",41,41,1,5,6\n',
+    "colour codes": CSV.replace(b"ncclAllReduce", b"\x1b[1;31mncclAllReduce\x1b[0m"),
     "gzip": gzip.compress(CSV),
 }
 
