@@ -20,6 +20,10 @@ COMMANDS = {
     "tail": "Follow trace files and publish them to Kafka.",
     "worker": "Judge what the producers publish, and send alerts.",
     "status": "Show the current state of jobs, from Redis.",
+    "serve": "Serve the live page, the JSON API and Prometheus metrics.",
+    "silence": "Stop a job's alerts for a while.",
+    "rules": "Show or change the thresholds of jobs, without a restart.",
+    "doctor": "Check the settings and services, and say what to fix.",
 }
 
 

@@ -9,6 +9,18 @@ from rankwatch.rules import Rules, Seconds
 Prefix = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
 
 
+class SlackRoute(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Where the alerts of the jobs that match a glob pattern go. The first match wins."""
+
+    jobs: str
+    channel: str | None = None
+    webhook: str | None = None
+    mention: str | None = None
+
+    def __repr__(self) -> str:
+        return f"SlackRoute({self.jobs!r})"
+
+
 class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # Services
     kafka: str | None = None
@@ -34,6 +46,21 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     # Notifiers
     slack_webhook: str | None = None
+    slack_token: str | None = None
+    slack_channel: str | None = None
+    slack_mention: str | None = None
+    slack_routes: tuple[SlackRoute, ...] = ()
+    slack_signing_secret: str | None = None
+    slack_api_url: str = "https://slack.com/api/"
+    alertmanager: str | None = None
+    webhook: str | None = None
+    webhook_token: str | None = None
+    public_url: str | None = None
+    shadow: bool = False
+
+    # Server
+    listen: str | None = None
+    api_token: str | None = None
 
     def __repr__(self) -> str:
         return "Settings(...)"  # Some fields are secrets, and a repr ends up in logs.

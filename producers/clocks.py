@@ -10,10 +10,10 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
+from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.events import UNKNOWN_CALL, Begin, End, Event, Group, Meta
 from rankwatch.units import SECOND
 
-UNKNOWN_HOST = "unknown"
 SAMPLES = 16
 _SYNCHRONISING = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier", UNKNOWN_CALL)
 _EPOCH_FLOOR_NS = 10**9 * SECOND  # The year 2001, or 31 years since boot.

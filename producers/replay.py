@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from rankwatch.batches import Batch, Chunk, Skips
+from rankwatch.batches import UNKNOWN_HOST, Batch, Chunk, Skips
 from rankwatch.errors import InputError
 from rankwatch.events import Event, Exit, Meta, Off
-from rankwatch.producers.clocks import UNKNOWN_HOST, Clock, Sample, estimate_offsets
+from rankwatch.producers.clocks import Clock, Sample, estimate_offsets
 from rankwatch.producers.replay_cursor import Cursor, Run
 from rankwatch.producers.replay_files import Reading, TraceFile, find_files, read_head
 from rankwatch.text import printable

@@ -16,8 +16,9 @@ from rankwatch.units import to_ns
 
 def diagnose(scene: Scene) -> Iterator[Finding]:
     attempt = scene.attempt
-    stall = find_mismatch(scene)
-    if stall is None and "hang" not in attempt.cannot:
+    unseen = attempt.cannot
+    stall = None if "mismatch" in unseen else find_mismatch(scene)
+    if stall is None and "hang" not in unseen:
         stall = find_crash(scene) or _judge_waits(scene)
     if stall:
         yield stall

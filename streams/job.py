@@ -97,7 +97,8 @@ class Job(msgspec.Struct):
         if previous is not None:
             # A launcher may restart a job while its crash is still held back for a goodbye.
             scene = Scene(previous, rules, now_ns, None, final=True)
-            if finding := find_mismatch(scene) or find_crash(scene):
+            finding = None if previous.gaps else find_mismatch(scene) or find_crash(scene)
+            if finding:
                 self._report(finding, self.sources.main, scene)
             # A stall stays open until the new attempt is under way; the rest end with the old.
             for slot in self.cases.open.keys() - {STALL}:

@@ -199,7 +199,9 @@ class WaitGraph:
             if member in absent:
                 opaque = sight in _OPAQUE_TO_US or sight is Sight.UNRESPONSIVE
                 if opaque or not self.position(member):
-                    self.roots.setdefault(member, call)
+                    # A collective says more about where the rank should be than a send does.
+                    if call.collective > self.roots.setdefault(member, call).collective:
+                        self.roots[member] = call
                 else:
                     self._enter(member)
             elif member not in finished and sight is Sight.ALIVE:

@@ -18,7 +18,8 @@ from rankwatch.windows import Window, Windows
 
 _PACE = ("straggler", "slowdown", "imbalance")
 _HIDDEN_BY: dict[Gap, tuple[str, ...]] = {
-    "begins": ("hang", "deadlock", "crash"),
+    # Such sources number calls by their order, which one dropped record shifts.
+    "begins": ("hang", "deadlock", "mismatch", "crash"),
     "ends": ("straggler", "imbalance"),
     "calls": ("deadlock", "mismatch", "straggler", "imbalance"),
     "history": _PACE,

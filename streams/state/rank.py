@@ -4,7 +4,7 @@ from signal import Signals
 
 import msgspec
 
-from rankwatch.batches import Origin
+from rankwatch.batches import UNKNOWN_HOST, Origin
 from rankwatch.events import Begin
 from rankwatch.windows import EXCUSED_PHASES, Mark, Window
 
@@ -31,7 +31,10 @@ class Rank(msgspec.Struct, gc=False):
     @property
     def node(self) -> str:
         """The name by which its machine can be drained."""
-        return self.origin.node or self.host
+        meta = self.window.meta
+        # Dumps and job logs are often gathered in one place, so their reader's host is no clue.
+        unplaced = meta.host is None and "history" in meta.gaps
+        return self.origin.node or (UNKNOWN_HOST if unplaced else self.host)
 
     @property
     def calls_done(self) -> int:
