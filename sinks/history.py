@@ -1,0 +1,71 @@
+"""A job's recent past, in columns small enough to keep for very many ranks. No I/O."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import msgspec
+
+from rankwatch.status import JobReport, RankStatus
+from rankwatch.units import SECOND
+
+COLUMN_NS = 5 * SECOND
+MAX_COLUMNS = 180
+
+_NOT_SEEN = "n"
+_STATE_LEVELS = {
+    "culprit": "C",
+    "failed": "F",
+    "waiting": "w",
+    "starting": "s",
+    "unobserved": "u",
+    "exited": "x",
+}
+_EXCESS_STEPS = (0.05, 0.15, 0.4)
+_RUNNING_LEVELS = "rabc"
+
+
+class Column(msgspec.Struct, kw_only=True, gc=False):
+    """One job at one moment."""
+
+    time_ns: int
+    attempt: int
+    state: str
+    step: int | None = None
+    step_ns: int | None = None
+    levels: str
+    """A letter for each rank from 0, with a count where it repeats: `w3Cw4` is eight ranks.
+
+    `r` running; `a`, `b`, `c` running with an excess from 5%, 15%, 40%; `C` culprit; `w` waiting;
+    `s` starting; `u` unobserved; `x` exited; `F` failed; `n` not seen. Processes without a rank
+    come last.
+    """
+
+
+class History(msgspec.Struct):
+    columns: list[Column]
+    """Oldest first."""
+
+
+def sample(report: JobReport) -> Column:
+    status = report.status
+    runs = ((level, sum(1 for _ in run)) for level, run in groupby(_levels(report.ranks)))
+    return Column(
+        time_ns=status.updated_ns,
+        attempt=status.attempt,
+        state=status.state,
+        step=status.step,
+        step_ns=status.step_ns,
+        levels="".join(f"{level}{count}" if count > 1 else level for level, count in runs),
+    )
+
+
+def _levels(ranks: Sequence[RankStatus]) -> Iterator[str]:
+    numbered = {rank.rank: _level(rank) for rank in ranks if rank.rank is not None}
+    yield from (numbered.get(number, _NOT_SEEN) for number in range(max(numbered, default=-1) + 1))
+    yield from (_level(rank) for rank in ranks if rank.rank is None)
+
+
+def _level(rank: RankStatus) -> str:
+    running = _RUNNING_LEVELS[bisect_right(_EXCESS_STEPS, rank.excess or 0.0)]
+    return _STATE_LEVELS.get(rank.state, running)
