@@ -10,12 +10,14 @@ from pathlib import Path
 
 import click
 import msgspec
+import orjson
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 
 _PREFIX = "RANKWATCH_"
 _NOT_SETTINGS = {"config", "trace_dir", "trace_max_mb", "default_job", "traced_pid"}
+_TABLE_LISTS = {"slack_routes", "job_rules"}
 # Kubernetes sets these in every pod of a namespace that has a Service named rankwatch-something.
 _SERVICE_LINK = re.compile(r"(^|_)(service_host|service_port(_\w+)?|port(_\d+_\w+)?)$")
 
@@ -37,7 +39,8 @@ def resolve(flags: Mapping[str, object], environ: Mapping[str, str], path: str |
     for name, value in environ.items():
         key = name.removeprefix(_PREFIX).lower()
         if name.startswith(_PREFIX) and value and _is_ours(key):
-            values[key], origins[key] = value, name
+            values[key] = _tables(name, value) if key in _TABLE_LISTS else value
+            origins[key] = name
     for key, value in flags.items():
         if value is not None:
             values[key], origins[key] = value, f"--{key.replace('_', '-')}"
@@ -50,7 +53,26 @@ def resolve(flags: Mapping[str, object], environ: Mapping[str, str], path: str |
     except msgspec.ValidationError as error:
         reason, _, where = str(error).partition(" - at `$.")
         key = re.split(r"\W", where)[0]
-        raise SettingsError(f"{origins.get(key, 'settings')}: {reason}") from None
+        raise SettingsError(f"{origins.get(key, 'settings')}: {_explain(reason, where)}") from None
+
+
+def _tables(name: str, text: str) -> object:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise SettingsError(
+            f"{name} is not valid JSON at character {error.pos + 1}: "
+            'write an array of objects, as [{"jobs": "llama-*", ...}]'
+        ) from None
+
+
+def _explain(reason: str, where: str) -> str:
+    # A webhook or token that was written where a key belongs is still a secret.
+    reason = re.sub(r"(unknown field) `(?![a-z_]{1,30}`$).*", r"\1", reason, flags=re.DOTALL)
+    if place := re.match(r"(\w+)\[(\d+)\](?:\.(\w+))?", where):
+        noun = "table" if place[1] in _TABLE_LISTS else "item"
+        return ": ".join(filter(None, [f"{noun} {int(place[2]) + 1}", place[3], reason]))
+    return reason
 
 
 def _is_ours(key: str) -> bool:

@@ -11,6 +11,7 @@ from rankwatch.producers.kafka import bootstrap_servers, ensure_topics, partitio
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
 from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.overrides import Overrides
 from rankwatch.sinks.store import RedisStore
 from rankwatch.streams.agents.kafka import Worker
 from rankwatch.streams.agents.tasks import first_to_end
@@ -32,8 +33,13 @@ async def work(settings: Settings, wait_s: float = SERVICE_WAIT_S) -> None:
     async with connect(settings) as client:
         store = RedisStore(client, settings)
         counts = await once_reachable(lambda: _prepare(settings, store), wait_s)
-        worker = Worker(settings, store, servers, counts[settings.windows_topic])
-        await first_to_end(worker.run(), run_notifiers(client, settings))
+        overrides = Overrides(client, settings)
+        await overrides.refresh()  # Or the first verdicts would be reached without them.
+        partitions = counts[settings.windows_topic]
+        worker = Worker(settings, store, servers, partitions, overrides.rules_for)
+        await first_to_end(
+            worker.run(), run_notifiers(client, settings), overrides.refresh_forever()
+        )
 
 
 async def _prepare(settings: Settings, store: RedisStore) -> dict[str, int]:

@@ -1,9 +1,11 @@
 """Every setting. The field `slack_webhook` is the variable `RANKWATCH_SLACK_WEBHOOK`."""
 
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, Any
 
 import msgspec
 
+from rankwatch.job_rules import MAX_PATTERNS, Override, RuleBook, by_specificity, from_tables
 from rankwatch.rules import Rules, Seconds
 
 Prefix = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
@@ -21,7 +23,7 @@ class SlackRoute(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"SlackRoute({self.jobs!r})"
 
 
-class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
     # Services
     kafka: str | None = None
     redis: str | None = None
@@ -44,6 +46,9 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
     snapshot_s: Seconds = 5
     retention_s: Seconds = 7 * 86400
 
+    # Detection: each table has a pattern, `jobs`, and any fields of Rules.
+    job_rules: Annotated[tuple[dict[str, Any], ...], msgspec.Meta(max_length=MAX_PATTERNS)] = ()
+
     # Notifiers
     slack_webhook: str | None = None
     slack_token: str | None = None
@@ -62,8 +67,29 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True):
     listen: str | None = None
     api_token: str | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            from_tables(self.job_rules)
+        except ValueError as error:
+            # Ends as msgspec's own errors do, so that the loader can name where it was set.
+            raise ValueError(f"{error} - at `$.job_rules`") from None
+
     def __repr__(self) -> str:
         return "Settings(...)"  # Some fields are secrets, and a repr ends up in logs.
+
+    def rules_for(self, job: str) -> Rules:
+        """The thresholds of `job`, with `job_rules` applied."""
+        return self._rule_book.rules_for(job)
+
+    @cached_property
+    def overrides(self) -> list[Override]:
+        """`job_rules`, weakest first."""
+        return by_specificity(from_tables(self.job_rules))
+
+    @cached_property
+    def _rule_book(self) -> RuleBook:
+        return RuleBook(self, self.overrides)
 
     @property
     def scrape_urls(self) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import faust
@@ -15,10 +15,12 @@ from faust.types import TP
 
 from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
+from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage, TooLargeError
 from rankwatch.streams.agents.health import describe
 from rankwatch.streams.agents.pipeline import Pipeline
+from rankwatch.streams.agents.stages import judge_by
 from rankwatch.streams.agents.tasks import first_to_end
 from rankwatch.streams.agents.watchdog import Watchdog
 
@@ -148,6 +150,7 @@ class Worker:
         store: StateStore,
         servers: list[str],
         detect_partitions: int,
+        rules_for: Callable[[str], Rules] | None = None,
         *,
         session_s: float = 10,
         patience_s: float = 60,
@@ -155,6 +158,7 @@ class Worker:
         self._bus = KafkaBus(settings, servers, detect_partitions, session_s)
         self._app = self._bus.app
         self.pipeline = Pipeline(self._bus, store, settings)
+        self._rules_for = rules_for or settings.rules_for
         self._watchdog = Watchdog(patience_s)
         self._joined = False
         self._stopping = False
@@ -194,6 +198,7 @@ class Worker:
             return
         slots = sorted(self._bus.slot(tp) for tp in self._app.consumer.assignment())
         self.pipeline.assign(slots)
+        judge_by(self.pipeline.partitions, self._rules_for)
         self._joined = True
         joins = [slot.partition for slot in slots if slot.stage == "join"]
         detects = [slot.partition for slot in slots if slot.stage == "detect"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import faust
@@ -10,10 +10,11 @@ from faust.app import base
 
 from rankwatch.batches import Batch
 from rankwatch.ports import StateStore
+from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage
 from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.stages import Observers
+from rankwatch.streams.agents.stages import Observers, judge_by
 from rankwatch.wire import BATCHES
 
 _STAGES: tuple[Stage, ...] = ("join", "detect")
@@ -66,9 +67,16 @@ class MemoryBus:
 class LocalAgents:
     """Both agents, fed by the caller. Build it inside the running loop."""
 
-    def __init__(self, settings: Settings, store: StateStore, observers: Observers) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        store: StateStore,
+        observers: Observers,
+        rules_for: Callable[[str], Rules] | None = None,
+    ) -> None:
         self._bus = MemoryBus()
         self.pipeline = Pipeline(self._bus, store, settings, observers)
+        self._rules_for = rules_for or settings.rules_for
         self._poll_s = settings.poll_s
         self._started = asyncio.Event()
 
@@ -87,6 +95,7 @@ class LocalAgents:
             await app.start()
             app.flow_control.resume()  # On Kafka, the first assignment does this.
             self.pipeline.assign(Slot(stage, 0) for stage in _STAGES)
+            judge_by(self.pipeline.partitions, self._rules_for)
             self._started.set()
             await self.pipeline.run()
         finally:

@@ -1,0 +1,49 @@
+"""Posts each announced change as JSON, for a program that pages or restarts a job."""
+
+import hashlib
+
+from rankwatch.errors import SettingsError
+from rankwatch.incidents import Change
+from rankwatch.settings import Settings
+from rankwatch.sinks import layout
+from rankwatch.sinks.delivery import Outcome
+from rankwatch.sinks.endpoint import Endpoint, page_url, parse_url
+
+VERSION = 1
+TIMEOUT_S = 10
+
+_VARIABLE = "RANKWATCH_WEBHOOK"
+
+
+class WebhookSink:
+    """Implements `delivery.Sink`."""
+
+    name = "webhook"
+
+    def __init__(self, settings: Settings) -> None:
+        url = parse_url(settings.webhook or "", _VARIABLE)
+        token = (settings.webhook_token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise SettingsError(f"{_VARIABLE}_TOKEN must be one line of ASCII: copy it again")
+        if token and (url.user or url.password):
+            raise SettingsError(
+                f"{_VARIABLE} holds credentials, and {_VARIABLE}_TOKEN is set: keep one of them"
+            )
+        self._settings = settings
+        self._endpoint = Endpoint(url, _VARIABLE, TIMEOUT_S)
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    async def send(self, change: Change) -> Outcome:
+        incident = change.incident
+        identity = layout.encode([incident.job, incident.id, change.revision])
+        key = hashlib.sha256(identity).hexdigest()[:32]
+        body = {
+            "v": VERSION,
+            "id": key,
+            "event": change.event,
+            "revision": change.revision,
+            "url": page_url(self._settings, incident.job),
+            "incident": incident,
+        }
+        headers = {**self._headers, "Idempotency-Key": key}
+        return await self._endpoint.post(layout.encode(body), headers)
