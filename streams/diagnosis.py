@@ -29,7 +29,7 @@ def diagnose(scene: Scene) -> Iterator[Finding]:
         yield silence
     yield from attempt.stragglers.findings(attempt.ranks)
     yield from attempt.slowdown.findings(attempt.ranks)
-    if not attempt.stragglers.explain_delay:
+    if attempt.stragglers.delay_ns is None:
         yield from attempt.imbalance.findings(attempt.size)
 
 

@@ -60,8 +60,9 @@ class Job(msgspec.Struct):
             if self._stands(finding, scenes[source]):
                 self._report(finding, source, scenes[source])
                 found.add(finding.slot)
-        self._report(None, main, scene)
         end = ending(scene)
+        if end not in ("finished", "stopped"):
+            self._report(None, main, scene)
         settled = None if scene.may_be_a_producer_restart() else end
         for slot, case in list(self.cases.open.items()):
             if outcome := self._outcome(slot, case, scenes[case.source], slot in found, settled):
@@ -117,6 +118,7 @@ class Job(msgspec.Struct):
     def _report(self, finding: Finding | None, source: str, scene: Scene) -> None:
         """Report a finding, or the crash loop that it is part of. None looks for a loop alone."""
         lineage = self.sources.lineages[source]
+        scene.attempt.stalled |= finding is not None and finding.slot == STALL
         may_loop = finding is None or finding.slot == STALL
         if may_loop and (loop := find_crash_loop(lineage, finding, scene)):
             self.cases.reopen_last_crash(since_attempt=self.attempt - lineage.barren - 1)
@@ -141,13 +143,15 @@ class Job(msgspec.Struct):
         if end == "stopped" and not scene.seen[Sight.FAILED]:
             return end
         if incident.cause == "crash_loop":
-            return "restarted" if self.main.has_progressed(scene.rules) else None
+            over = end == "finished" or self.main.has_progressed(scene.rules)
+            return "restarted" if over else None
         if incident.attempt < self.attempt:
             return "restarted" if self.main.attempt.pace.started or end == "finished" else None
         if found or incident.kind == "crash" or not case.has_moved_on(scene):
             return None
         if incident.cause == "gpu_idle" and not self.sources.hardware.is_active:
             return None
+        scene.attempt.stalled = False
         if case.place:
             self.pauses.learn(case.place, scene.now_ns - incident.started_ns, scene.now_ns)
         return "recovered"

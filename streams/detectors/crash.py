@@ -4,29 +4,18 @@ Timestamps do not decide. The culprit is the one that never entered the call in 
 failed or wait.
 """
 
-from rankwatch.ranks import name_ranks
-from rankwatch.streams.detectors.finding import STALL, Finding, agree, who
+from rankwatch.streams.detectors import crash_text
+from rankwatch.streams.detectors.finding import STALL, Finding
 from rankwatch.streams.detectors.scene import GONE, Scene, Sight
 from rankwatch.streams.detectors.waits import WaitGraph
 from rankwatch.streams.state.rank import Rank
-from rankwatch.units import SECOND, counted, duration, to_ns
+from rankwatch.units import SECOND, to_ns
 
 _FATAL = frozenset({"SIGKILL", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE"})
 """SIGABRT is not here: it is how a watchdog ends the ranks that waited."""
 
-_ADVICE = {
-    "failed": "Read the culprit's own log for its exception; the other ranks' errors only echo it.",
-    "killed": (
-        "Read the kernel log of the culprit's node: the out-of-memory killer and GPU errors both "
-        "end a process like this. Drain the node only for the latter."
-    ),
-    "left": (
-        "The culprit finished before its peers. Look for shards of unequal length, or an early "
-        "return that depends on the rank."
-    ),
-    "stopped": "Part of the job was stopped and the rest was not. Stop or restart the whole job.",
-    "all_failed": "No rank stands out. Read any rank's log, and look at what the ranks share.",
-}
+_LAG_NS = 2 * SECOND
+"""How much later than another's the record of an earlier exit may reach us."""
 
 
 def find_crash(scene: Scene) -> Finding | None:
@@ -61,10 +50,15 @@ class _Crash:
 
     def judge(self) -> Finding | None:
         scene, roots = self.scene, self.graph.roots
-        if failed := [number for number in scene.seen[Sight.FAILED] if self._fell_alone(number)]:
+        first = self._failed_before_any_stop()
+        if scene.seen[Sight.LEAVING] and scene.seen[Sight.FAILED] and not first:
+            return self._left_behind()  # As when a slow rank is killed after the grace period.
+        if failed := [number for number in first if self._fell_alone(number)]:
             return self._failed_alone(failed)
+        if finding := self._timed_out(first):
+            return finding
         if any(scene.sight(number) is Sight.LEAVING for number in self._needed()):
-            return self._left_behind()
+            return self._fell_with_calls_open(first) or self._left_behind()
         if left := [number for number in roots if scene.sight(number) is Sight.EXITED]:
             return self._finding("left", left)
         if not self.victims:
@@ -74,6 +68,48 @@ class _Crash:
         if any(scene.sight(number) is not Sight.FAILED for number in roots):
             return None  # Its peers gave up on a rank that lives, or that we cannot see: a hang.
         return self._died_inside_a_call()
+
+    def _failed_before_any_stop(self) -> list[int]:
+        """By the order in which we heard of it: no two hosts' clocks are compared."""
+        failed, leaving = self.scene.seen[Sight.FAILED], self.scene.seen[Sight.LEAVING]
+        if not leaving:
+            return failed
+        stop_ns = min(self.ranks[number].leaving_ns or 0 for number in leaving) + _LAG_NS
+        return [number for number in failed if (self.ranks[number].exit_ns or 0) <= stop_ns]
+
+    def _timed_out(self, failed: list[int]) -> Finding | None:
+        """Ranks gave up on one that was alive, within a budget that kept us from saying so."""
+        stall_ns = to_ns(self.scene.rules.stall_min_s)
+        windows = [self.ranks[number].window for number in failed]
+        if not any(w.calls and w.last_ns - w.calls[0].begin.ts >= stall_ns for w in windows):
+            return None
+        late = [
+            number
+            for number in self.graph.roots
+            if self.scene.sight(number) in (Sight.ALIVE, Sight.LEAVING)
+            and (window := self.ranks[number].window).last_ns - window.progress_ns >= stall_ns
+        ]
+        finding = self._finding("never_entered", late) if late else None
+        if finding:
+            finding.kind = "hang"
+        return finding
+
+    def _fell_with_calls_open(self, failed: list[int]) -> Finding | None:
+        """A few ranks failed, and the launcher stopped the rest."""
+        ranks, leaving = self.ranks, self.scene.seen[Sight.LEAVING]
+        if not failed or len(failed) > len(leaving) or 2 * len(failed) > len(ranks):
+            return None
+        fatal = [number for number in failed if ranks[number].signal in _FATAL]
+        # The peers of a preempted pod fail too, but not before it was told to stop.
+        failed_ns = min(ranks[number].exit_ns or 0 for number in failed)
+        early = {
+            rank.host
+            for rank in map(ranks.__getitem__, leaving)
+            if not rank.terminated or (rank.leaving_ns or 0) <= failed_ns
+        }
+        if not fatal and early - {ranks[number].host for number in failed}:
+            return None
+        return self._finding("killed" if fatal else "failed", fatal or failed)
 
     def _fell_alone(self, number: int) -> bool:
         window = self.ranks[number].window
@@ -122,18 +158,18 @@ class _Crash:
         """Part of the job was cancelled. That is no fault, unless the rest goes on waiting."""
         if self.scene.in_stop_grace() or not self.waiters:
             return None
-        stopped = [n for n in self.scene.seen[Sight.LEAVING] if self._stopped_with_the_stall(n)]
+        # A producer that said goodbye long before the stall has only left its ranks unobserved.
+        wait_ns = max(self.ranks[waiter].window.quiet_ns for waiter in self.waiters)
+        since_ns = self.scene.now_ns - wait_ns - to_ns(self.scene.rules.stop_grace_s)
+        stopped = [
+            number
+            for number in self.scene.seen[Sight.LEAVING]
+            if self.ranks[number].terminated or (self.ranks[number].leaving_ns or 0) >= since_ns
+        ]
         finding = self._finding("stopped", stopped) if stopped else None
         if finding:
             finding.severity = "warning"
         return finding
-
-    def _stopped_with_the_stall(self, number: int) -> bool:
-        """A producer that said goodbye long before has only left its ranks unobserved."""
-        rank = self.ranks[number]
-        wait_ns = max(self.ranks[waiter].window.quiet_ns for waiter in self.waiters)
-        ago_ns = self.scene.now_ns - (rank.leaving_ns or 0)
-        return rank.terminated or ago_ns <= wait_ns + to_ns(self.scene.rules.stop_grace_s)
 
     def _died_inside_a_call(self) -> Finding | None:
         """All had entered. Victims raise and exit; a rank that is killed leaves no such record."""
@@ -187,55 +223,14 @@ class _Crash:
             waiting=waiting,
             age_ns=age_ns,
             gpu_seconds_lost=scene.attempt.size * age_ns / SECOND,
-            summary=self._summary(cause, culprits, failed or [], waiting),
-            evidence=self._evidence(culprits),
-            advice=_ADVICE[cause],
+            summary=crash_text.summary(
+                cause, culprits or failed or [], bool(culprits), self.victims, waiting, scene
+            ),
+            evidence=crash_text.evidence(culprits, self.victims, self.graph, scene),
+            advice=crash_text.ADVICE[cause],
             chain=self.graph.chain(culprits),
         )
 
     def _dead_for_ns(self, rank: Rank) -> int:
         since_ns = rank.exit_ns or rank.goodbye_ns
         return rank.window.quiet_ns if since_ns is None else self.scene.now_ns - since_ns
-
-    def _summary(
-        self, cause: str, culprits: list[int], failed: list[int], waiting: list[int]
-    ) -> str:
-        if not culprits:
-            ending = _ending(self.ranks[failed[0]])
-            return f"{counted(len(failed), 'rank')} {ending}, and none stands out as the first."
-        what = "stopped on request" if cause == "stopped" else _ending(self.ranks[culprits[0]])
-        victims = len(set(self.victims).difference(culprits))
-        effects = [f"{counted(victims, 'rank')} then failed"] if victims else []
-        if waiting:
-            effects.append(
-                f"{counted(len(waiting), 'rank')} {agree(len(waiting), 'waits', 'wait')}"
-            )
-        effect = " and ".join(effects) or "the job ended with it"
-        return f"{who(culprits, self.ranks)} {what}; {effect}."
-
-    def _evidence(self, culprits: list[int]) -> list[str]:
-        lines = []
-        for number in culprits[:4]:
-            window = self.ranks[number].window
-            if call := self.graph.roots.get(number):
-                lines.append(
-                    f"Rank {number} never entered {call.label}, which holds "
-                    f"{name_ranks(call.waiters)}."
-                )
-            if window.exit is None and (mute_ns := window.now_ns - window.last_ns):
-                lines.append(f"Rank {number} has written nothing for {duration(mute_ns)}.")
-        errors = (c.error for n in self.victims for c in self.ranks[n].window.calls if c.error)
-        if error := next(errors, None):
-            lines.append(f"A call failed with: {error}")
-        if echoes := set(self.scene.seen[Sight.FAILED]).difference(culprits):
-            lines.append(f"{name_ranks(echoes).capitalize()} {_ending(self.ranks[min(echoes)])}.")
-        return lines or [f"{name_ranks(culprits).capitalize()} failed outside any call."]
-
-
-def _ending(rank: Rank) -> str:
-    end = rank.window.exit
-    if end is None:
-        return "died without an exit record"
-    if rank.signal:
-        return f"died of {rank.signal}"
-    return f"exited with code {end.code}" if end.code else "exited early, with code 0"

@@ -17,8 +17,8 @@ def find_crash_loop(lineage: Lineage, failure: Finding | None, scene: Scene) -> 
     current = scene.attempt is lineage.attempt
     if not lineage.failures or lineage.attempt.gaps or lineage.has_progressed(scene.rules):
         return None
-    if failure is not None and failure.kind not in ("crash", "mismatch"):
-        failure = None
+    if failure is not None and failure.kind == "hang" and lineage.barren < 2:
+        failure = None  # It may yet recover.
     # The failure of an attempt that is over is already among the lineage's.
     failures = lineage.failures + (failure is not None and current)
     if lineage.barren < 2 if failure is None else failures < 2:

@@ -28,6 +28,8 @@ def find_deadlock(stall: Stall) -> Finding | None:
     links = [(a, b, edges[a][b]) for a, b in zip(circle, following, strict=True)]
     culprits = sorted({number for _, _, held in links for number in held})
     waiting = stall.others_than(culprits)
+    fewest = min((held for _, _, held in links), key=len)
+    odd = f" Look first at {name_ranks(fewest)}." if 3 * len(fewest) < len(culprits) else ""
     return Finding(
         slot=STALL,
         kind="deadlock",
@@ -38,10 +40,11 @@ def find_deadlock(stall: Stall) -> Finding | None:
         gpu_seconds_lost=stall.gpu_seconds_lost,
         summary=(
             f"{who(culprits, stall.scene.ranks)} wait for each other in different calls; "
-            f"the job has stood still for {duration(stall.wait_ns)}."
+            f"the job has stood still for {duration(stall.wait_ns)}.{odd}"
         ),
         evidence=[
-            f"{call.label} needs {name_ranks(held)}, blocked in {other.label}."
+            f"{name_ranks(call.waiters).capitalize()}: in {call.label}, which needs "
+            f"{name_ranks(held)}, blocked in {other.label}."
             for call, other, held in links[:8]
         ],
         advice=(

@@ -84,7 +84,9 @@ class _Hang:
         if frozen := self._frozen():
             return self._finding("unresponsive", {**self._stuck(), **frozen})
         if any(self._is_excused(number) for number in self.roots[Sight.ALIVE]):
-            return None
+            # The others may be helping with the phase, undeclared. Waiting for data is no help.
+            starved = {n: call for n, call in self._stuck().items() if self.ranks[n].is_in_data}
+            return self._finding("never_entered", starved) if starved else None
         if stuck := self._stuck():
             overrun = all(self.ranks[number].excuse for number in stuck)
             return self._finding("phase_overrun" if overrun else "never_entered", stuck)
@@ -136,7 +138,8 @@ class _Hang:
         if rank.excuse is None:
             return False
         budget_s = rules.startup_budget_s if rank.excuse.name == "init" else rules.phase_budget_s
-        return window.now_ns - rank.excuse.ts < to_ns(budget_s)
+        # A long evaluation in which calls keep completing has overrun nothing.
+        return min(window.now_ns - rank.excuse.ts, self.stall.wait_ns) < to_ns(budget_s)
 
     def _stuck(self) -> dict[int, Call]:
         """Live roots that have themselves been quiet. Their own clocks say so: no lag fakes it."""
@@ -197,6 +200,8 @@ class _Hang:
             return None
         if laggards := self._laggards(calls):
             return self._finding("never_finished", laggards)
+        if not calls and self.graph.roots:
+            return self._finding("opaque", {}, list(dict.fromkeys(self.graph.roots.values())))
         if not calls and (strays := self._strays()):
             return self._finding("never_entered", strays)
         return self._finding("all_entered", {}, calls)
@@ -266,11 +271,14 @@ class _Hang:
         )
 
     def _place(self, cause: str, culprits: list[int]) -> str | None:
-        if cause not in ("never_entered", "all_entered") or not self.scene.attempt.pace.started:
+        if (
+            cause not in ("never_entered", "all_entered", "opaque")
+            or not self.scene.attempt.pace.started
+        ):
             return None
         paused = [self.ranks[n] for n in culprits or self.stall.waiters if n in self.ranks]
         if not paused or self.scene.proof_ns is not None:
             return None
-        if any(rank.excuse or (rank.phase and rank.phase.name == "data") for rank in paused):
+        if any(rank.excuse or rank.is_in_data for rank in paused):
             return None
         return f"{cause}/{min(rank.window.place for rank in paused)}"

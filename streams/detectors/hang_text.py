@@ -31,6 +31,10 @@ ADVICE = {
         "Check the storage or service that the phase uses. If it rightly takes this long, raise "
         "phase_budget_s."
     ),
+    "opaque": (
+        "The missing ranks are in device work that hides its calls, such as a CUDA graph, or have "
+        "lost a record. They may be victims too: take their stacks before blaming them."
+    ),
     "node_lost": "Check whether the node is up. If not, drain it and restart the job without it.",
     "all_entered": (
         "The traces cannot tell which member is at fault. Check the network between the members' "
@@ -51,6 +55,8 @@ def summary(cause: str, culprits: list[int], calls: list[Call], stall: Stall, wa
     if not culprits:
         if not calls:
             return f"The job has stalled, and the traces do not show on whom; {waited}."
+        if cause == "opaque":
+            return f"{call} lacks {name_ranks(calls[0].missing)}, out of our sight; {waited}."
         if calls[0].finished:
             return f"Some members are left inside {call}, which others completed; {waited}."
         return f"Every member has entered {call}, and it does not finish; {waited}."
@@ -113,7 +119,7 @@ def advice(cause: str, culprits: list[int], stall: Stall) -> str:
     ranks = [stall.scene.ranks[number] for number in culprits if number in stall.scene.ranks]
     if cause == "never_entered" and ranks and all(_device_is_stuck(rank) for rank in ranks):
         return ADVICE["never_finished"]
-    if cause == "never_entered" and ranks and ranks[0].phase and ranks[0].phase.name == "data":
+    if cause == "never_entered" and ranks and ranks[0].is_in_data:
         return (
             "Check the culprit's data loader: its storage, its workers, and whether its shard is "
             "shorter than the others'. Nothing here points at its node."

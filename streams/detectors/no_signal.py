@@ -46,7 +46,8 @@ def blind_stall(stall: Stall, hidden: list[int]) -> Finding | None:
 
 def find_no_signal(scene: Scene) -> Finding | None:
     silent, mute = scene.seen[Sight.SILENT], scene.seen[Sight.UNRESPONSIVE]
-    if not silent and not mute:
+    # In a replay, files that end are no evidence of anything.
+    if scene.signal is None or (not silent and not mute):
         return None
     ranks, rules = scene.ranks, scene.rules
     visible = scene.seen[Sight.ALIVE] or scene.seen[Sight.BEHIND]

@@ -32,10 +32,14 @@ class Slowdown(msgspec.Struct):
     def usual_ns(self) -> int:
         return median_low(self.blocks) if self.blocks else 0
 
-    def observe(self, row: Row, ranks: dict[int, Rank], explained: bool, rules: Rules) -> None:
+    def observe(
+        self, row: Row, ranks: dict[int, Rank], explained_ns: int | None, rules: Rules
+    ) -> None:
+        """`explained_ns` is the part of the step that named stragglers account for."""
         if not self._is_comparable(row, ranks, rules):
             return
-        self.walls = [*self.walls[1 - max(rules.slowdown_steps, _BLOCK) :], row.wall_ns]
+        wall_ns = row.wall_ns - (explained_ns or 0)
+        self.walls = [*self.walls[1 - max(rules.slowdown_steps, _BLOCK) :], wall_ns]
         usual_ns = self.usual_ns
         slow_ns = usual_ns * (1 + rules.slowdown_cost / 2)
         healthy = not usual_ns or row.wall_ns < slow_ns
@@ -44,12 +48,11 @@ class Slowdown(msgspec.Struct):
             rank.recent_own_ns += (own_ns - rank.recent_own_ns) / (8 if rank.usual_own_ns else 1)
             if healthy:
                 rank.usual_own_ns += (own_ns - rank.usual_own_ns) / (16 if rank.usual_own_ns else 1)
-        if explained:
-            # A named straggler's steps are neither the baseline nor a slowdown.
-            self.walls, self.unblocked, self.age_ns = [], 0, 0
-        elif self.age_ns:
+        if explained_ns is not None:
+            self.unblocked = 0  # A straggler's steps are no baseline.
+        if self.age_ns:
             self.age_ns += row.wall_ns
-            self.lost_ns += max(row.wall_ns - usual_ns, 0)
+            self.lost_ns += max(wall_ns - usual_ns, 0)
             if median_low(self.walls[len(self.walls) // 2 :]) < slow_ns:
                 self.walls, self.age_ns = [], 0
         else:
@@ -112,7 +115,7 @@ class Slowdown(msgspec.Struct):
         )
         # A rank without peers in its role, or a whole stage, stands out only from its own past.
         grown = sorted(n for n, grew_ns in growth.items() if grew_ns >= rise_ns / 2)
-        steady = all(grew_ns < rise_ns / 4 for n, grew_ns in growth.items() if n not in grown)
+        steady = not any(rise_ns / 4 <= grew_ns < rise_ns / 2 for grew_ns in growth.values())
         if (
             steady
             and 0 < 2 * len(grown) <= len(growth)

@@ -62,6 +62,8 @@ class _Suspect(msgspec.Struct):
     """Step and length of each recent pause."""
     pattern: str | None = None
     """Once named: `persistent` or `intermittent`."""
+    host: str | None = None
+    """The host whose incident it belongs to; empty for the shared one."""
     age_ns: int = 0
     lost_ns: int = 0
     last_step: int = 0
@@ -73,8 +75,12 @@ class Stragglers(msgspec.Struct):
     steps: int = 0
 
     @property
-    def explain_delay(self) -> bool:
-        return any(suspect.pattern for suspect in self.suspects.values())
+    def delay_ns(self) -> int | None:
+        """How much of the last step the named stragglers may account for. None without any."""
+        named = (suspect for suspect in self.suspects.values() if suspect.pattern)
+        # Twice their excess: a pipeline stretches a delay, and noise hides part of it.
+        delays = (2 * max(suspect.samples[-1].excess_ns, 0) for suspect in named)
+        return max(delays, default=None)
 
     def observe(
         self, row: Row, ranks: dict[int, Rank], groups: Groups, pace: Pace, rules: Rules
@@ -187,13 +193,18 @@ class Stragglers(msgspec.Struct):
         return self.steps - last > max(4 * (last - first) / (len(suspect.pauses) - 1), steps)
 
     def findings(self, ranks: dict[int, Rank]) -> Iterator[Finding]:
-        """One finding for each host, since each is a machine to look at."""
+        """One finding for each of the first few hosts, and one for all further ones."""
+        named = {
+            n: suspect for n, suspect in self.suspects.items() if suspect.pattern and n in ranks
+        }
+        apart = {suspect.host for suspect in named.values() if suspect.host}
         by_host: dict[str, list[int]] = {}
-        for number, suspect in self.suspects.items():
-            if suspect.pattern and number in ranks:
-                by_host.setdefault(ranks[number].node, []).append(number)
-        if len(by_host) > _HOSTS_APART:
-            by_host = {"": [number for numbers in by_host.values() for number in numbers]}
+        for number, suspect in named.items():
+            if suspect.host is None:
+                if len(apart) < _HOSTS_APART:
+                    apart.add(ranks[number].node)
+                suspect.host = ranks[number].node if ranks[number].node in apart else ""
+            by_host.setdefault(suspect.host, []).append(number)
         for host, numbers in by_host.items():
             yield self._finding(host, sorted(numbers), ranks, len(by_host))
 

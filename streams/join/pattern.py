@@ -81,7 +81,10 @@ class Pattern(msgspec.Struct):
             return True
         if _alike(length, self.length):
             # Any fixed order will do. It makes ranks agree that lost different records.
-            return repr(pair) < repr(self.anchor) and self.position - self.broken_at > length
+            anchor = self.pairs.get(self.anchor)
+            same_loop = anchor is not None and self.position - anchor.position <= length
+            steady = self.position - self.broken_at > length
+            return same_loop and steady and repr(pair) < repr(self.anchor)
         if length < self.length or period_ns > _LONGEST_STEP_NS:
             return False
         if self.position - self.broken_at <= length:

@@ -35,6 +35,8 @@ class Attempt(msgspec.Struct):
     ranks: dict[int, Rank] = {}
     unranked: dict[str, Rank] = {}
     """Processes whose rank the source does not know. They are counted, and not judged."""
+    stalled: bool = False
+    """It has hung or crashed, and not recovered."""
     timeout_ns: int | None = None
     """When a process last brought proof of a stall, on the detect stage's clock."""
     groups: Groups = msgspec.field(default_factory=Groups)
@@ -109,7 +111,7 @@ class Attempt(msgspec.Struct):
                     self.stragglers.observe(row, self.ranks, self.groups, self.pace, rules)
                     self.imbalance.observe(row, rules)
                 if "slowdown" not in unseen:
-                    self.slowdown.observe(row, self.ranks, self.stragglers.explain_delay, rules)
+                    self.slowdown.observe(row, self.ranks, self.stragglers.delay_ns, rules)
             stepless = self.ranks[next(iter(row.marks))].window.stepless
             whole = self.pace.started or not stepless or self._is_whole_step(row)
             self.pace.observe(row, stepless, whole, rules)

@@ -15,6 +15,8 @@ from rankwatch.windows import Window, Windows
 
 _CLOCK_SLACK_NS = 5 * SECOND
 _MIN_PAST_KEPT = 4096
+_STEPS_OF_A_RUN = 200
+_STEPS_OF_A_SLOW_RUN = 32
 _STEPS_FURTHER = 8
 """A failure that repeats comes a few steps sooner or later each time."""
 
@@ -61,7 +63,10 @@ class Lineage(msgspec.Struct):
         )
         lasted = lifetime_ns >= to_ns(rules.restart_progress_s)
         further = self._step() > self.best_step + _STEPS_FURTHER
-        return further or (lasted and self.attempt.pace.steps > 4 * _STEPS_FURTHER)
+        # Step numbers may start from 0 in every attempt, so a long run counts too.
+        return further or self.attempt.pace.steps > (
+            _STEPS_OF_A_SLOW_RUN if lasted else _STEPS_OF_A_RUN
+        )
 
     def retire_all(self) -> None:
         for rank in self.attempt.processes():
@@ -122,10 +127,9 @@ class Lineage(msgspec.Struct):
         if holder and others and len(younger) == len(others):
             self._retire(holder.window)  # It was the stranger, left over from an earlier attempt.
             return
-        processes = list(old.processes())
-        ended_well = all(r.window.exit and not r.failed for r in processes) or (
-            any(r.leaving_ns for r in processes) and not any(r.failed for r in processes)
-        )
+        asked = any(rank.leaving_ns or rank.window.exit for rank in old.processes())
+        failed = any(rank.failed for rank in old.processes())
+        ended_well = not (failed or old.stalled) and (asked or old.pace.started)
         self.barren = 0 if ended_well or self.has_progressed(rules) else self.barren + 1
         self.failures = 0 if ended_well else self.failures + 1 if self.barren else 1
         self.best_step = max(self.best_step, self._step())

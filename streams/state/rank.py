@@ -83,5 +83,9 @@ class Rank(msgspec.Struct, gc=False):
         return next((p for p in reversed(self.window.phases) if p.cat == "phase"), None)
 
     @property
+    def is_in_data(self) -> bool:
+        return self.phase is not None and self.phase.name == "data"
+
+    @property
     def opaque(self) -> Begin | None:
         return next((p for p in self.window.phases if p.cat == "opaque"), None)

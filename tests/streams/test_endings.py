@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.timeline import running
+from tests.support.timeline import Timeline, running
 
 
 def crash(job, rank):
@@ -137,3 +137,49 @@ def test_two_crashes_with_progress_between_them_are_two_incidents():
     job.steps(12)
     crash(job, 0)
     assert job.verdicts == [("crash", "failed", [3], "restarted"), ("crash", "failed", [0], None)]
+
+
+@pytest.mark.parametrize(("signal", "cause"), [(9, "killed"), (None, "failed")])
+def test_a_rank_that_dies_with_a_call_open_is_named_although_the_rest_is_stopped(signal, cause):
+    job = running()
+    job.stall()
+    job.exit([1], code=1, signal=signal)
+    job.wait(1)
+    job.exit(but=[1], code=143, signal=15)
+    job.wait(6)
+    assert job.verdicts == [("crash", cause, [1], None)]
+
+
+def test_a_rank_that_is_killed_after_the_grace_period_was_cancelled_too():
+    job = running()
+    job.exit(but=[0], code=143, signal=15)
+    job.begin("phase", "checkpoint", [0])
+    job.wait(30)
+    job.exit([0], code=137, signal=9)
+    job.wait(10)
+    assert (job.status.state, job.changes) == ("stopped", [])
+
+
+def test_a_watchdog_that_fires_within_the_start_up_budget_names_the_late_rank():
+    job = Timeline()
+    job.stall(2)
+    job.wait(20)
+    job.exit([0], code=-6, signal=6)
+    job.wait(1)
+    job.exit(but=[0], code=143, signal=15)
+    job.wait(6)
+    assert job.verdicts == [("hang", "never_entered", [2], None)]
+
+
+def test_a_crash_loop_ends_when_an_attempt_finishes():
+    job = running()
+    for _ in range(3):
+        crash(job, 3)
+        job.launch()
+        job.steps(5)
+    job.exit()
+    job.wait(1)
+    assert (job.verdicts, job.status.state) == (
+        [("crash", "crash_loop", [3], "restarted")],
+        "finished",
+    )
