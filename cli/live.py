@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect, embedded
 from rankwatch.sinks.notifier import run_notifiers
 from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.web.server import listening
 from rankwatch.status import JobReport
 from rankwatch.streams.agents.memory import LocalAgents
 from rankwatch.streams.agents.stages import Observers
@@ -35,11 +36,15 @@ async def watch(
     """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
     scraper = Scraper(settings, tailing=bool(paths))
     async with contextlib.AsyncExitStack() as stack:
-        private = await stack.enter_async_context(embedded())
+        private = client = await stack.enter_async_context(embedded())
         alerts = shown = RedisStore(private, settings)
         if settings.redis:
-            shown = RedisStore(await stack.enter_async_context(connect(settings)), settings)
+            client = connect(settings)
+            stack.push_async_callback(client.aclose)
+            shown = RedisStore(client, settings)
             await once_reachable(shown.ping)
+        if settings.listen:
+            await stack.enter_async_context(listening(client, settings))
         agents = LocalAgents(settings, _GuestStore(alerts, shown), Observers(on_change, on_reports))
         tailer = Tailer(paths, job=settings.job, origin=origin_of(settings))
         await first_to_end(
@@ -108,6 +113,12 @@ class _GuestStore:
 
     alerts: StateStore
     shown: StateStore
+
+    async def report_health(
+        self, worker: str, counters: Mapping[str, int], kafka_heard: bool
+    ) -> None:
+        # Among the workers of a shared Redis, a guest would hide that they have all died.
+        await self.alerts.report_health(worker, counters, kafka_heard)
 
     async def claim(self, stage: str, partition: int) -> Lease:
         alerts = await self.alerts.claim(stage, partition)

@@ -22,12 +22,16 @@ log = logging.getLogger(__name__)
 @click.option("--json", "as_json", is_flag=True, help="Print each changed incident as a JSON line.")
 @click.option("--job", metavar="NAME", help="The name of the job [RANKWATCH_JOB].")
 @click.option("--node", metavar="NAME", help="The name of this machine [RANKWATCH_NODE].")
+@click.option(
+    "--listen", metavar="HOST:PORT", help="Also serve the page, API and metrics [RANKWATCH_LISTEN]."
+)
 @scrape_option
 def command(
     paths: tuple[Path, ...],
     as_json: bool,
     job: str | None,
     node: str | None,
+    listen: str | None,
     scrape: tuple[str, ...],
 ) -> None:
     """Follow trace files and judge them live, in one process.
@@ -35,7 +39,7 @@ def command(
     Needs no service. With RANKWATCH_SLACK_WEBHOOK it sends alerts, and with RANKWATCH_REDIS
     `rankwatch status` shows its jobs.
     """
-    settings = config.load(job=job, node=node, scrape=scrape or None)
+    settings = config.load(job=job, node=node, listen=listen, scrape=scrape or None)
     require_input(paths, settings)
     for path in paths:
         log.info("following %s%s", path, "" if os.path.exists(path) else ", once it exists")

@@ -1,6 +1,6 @@
 """What the stream stages need from a sink, so that neither imports the other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from rankwatch.incidents import Change
@@ -33,3 +33,8 @@ class Lease(Protocol):
 class StateStore(Protocol):
     async def claim(self, stage: str, partition: int) -> Lease:
         """Take over a partition of the `join` or `detect` stage, fencing its former owner."""
+
+    async def report_health(
+        self, worker: str, counters: Mapping[str, int], kafka_heard: bool
+    ) -> None:
+        """Say that `worker` is alive. Raises ServiceError while the store is unreachable."""

@@ -19,6 +19,11 @@ MAX_STORED_JOBS = 100_000
 MAX_OUTBOX_CHANGES = 10_000
 MAX_REMEMBERED_CHANGES = 100_000
 MAX_DELIVERY_ERRORS = 20
+MAX_STORED_INCIDENTS = 10_000
+MAX_BLAMED_HOSTS = 64
+"""An incident that names more says nothing about any one of them."""
+MAX_WORKERS = 256
+WORKER_ALIVE_MS = 30_000
 
 _MAX_ID_CHARS = 200
 
@@ -47,6 +52,15 @@ class DeliveryError(msgspec.Struct, kw_only=True):
         return f"{what} did not reach {self.sink}: {self.reason}"
 
 
+class WorkerHealth(msgspec.Struct, kw_only=True):
+    """What a worker last said of itself."""
+
+    worker: str
+    counters: dict[str, int]
+    kafka_heard: bool
+    v: int = VERSION
+
+
 class Keys:
     """The keys of one installation. A prefix has no colon, so no two installations collide."""
 
@@ -57,6 +71,15 @@ class Keys:
         self.jobs = f"{prefix}:jobs"
         self.job_expiry = f"{prefix}:jobs:expiry"
         self.job_stem = f"{prefix}:job:"
+        self.history_stem = f"{prefix}:history:"
+        self.incidents = f"{prefix}:incidents"
+        self.incident_expiry = f"{prefix}:incidents:expiry"
+        self.incident_blame = f"{prefix}:incidents:blame"
+        self.incident_stem = f"{prefix}:incident:"
+        self.hosts = f"{prefix}:hosts"
+        self.host_stem = f"{prefix}:host:"
+        self.workers = f"{prefix}:workers"
+        self.worker_health = f"{prefix}:workers:health"
         self.outbox = f"{prefix}:outbox"
         self.outbox_count = f"{prefix}:outbox:count"
         self.outbox_seen = f"{prefix}:outbox:seen"
@@ -79,6 +102,15 @@ def job_id(name: str) -> str:
         return escaped
     # Escaping never leaves a `+`, so no job can be named after another's shortened form.
     return f"{escaped[:100]}+{hashlib.sha256(escaped.encode()).hexdigest()}"
+
+
+def incident_id(job: str, incident: str) -> str:
+    return f"{job_id(job)}:{job_id(incident)}"
+
+
+def host_id(name: str) -> str:
+    """Like a job's ID, but never shortened, so that it gives the name back."""
+    return quote(name, safe="", errors="surrogatepass")
 
 
 def rank_page(number: int) -> str:

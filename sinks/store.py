@@ -2,16 +2,18 @@
 
 import heapq
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from redis.asyncio import Redis
 
 from rankwatch.errors import SettingsError
-from rankwatch.incidents import Change
+from rankwatch.incidents import Change, Incident
 from rankwatch.ports import FencedError
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout
+from rankwatch.sinks import history, layout
+from rankwatch.sinks.brief import brief, headline
 from rankwatch.sinks.connection import service_errors
 from rankwatch.status import JOB_STATES, JobReport, RankStatus
 
@@ -75,10 +77,10 @@ return 0
 # Returns how many jobs were evicted before their time.
 _PUBLISH = """
 local jobs, expiry = KEYS[3], KEYS[4]
-local stem, most_jobs = take(), take()
+local stem, history_stem, most_jobs, most_columns = take(), take(), take(), take()
 local function forget(ids)
     for _, id in ipairs(ids) do
-        redis.call('UNLINK', stem .. id)
+        redis.call('UNLINK', stem .. id, history_stem .. id)
         redis.call('ZREM', jobs, id)
         redis.call('ZREM', expiry, id)
     end
@@ -87,7 +89,12 @@ end
 forget(redis.call('ZRANGEBYSCORE', expiry, '-inf', digits(now_ms), 'LIMIT', 0, 1000))
 local deadline = digits(now_ms + retention)
 for place = 5, #KEYS do
-    local job, id, urgency = KEYS[place], take(), take()
+    local job, id, urgency, column = KEYS[place], take(), take(), take()
+    if column ~= '' then
+        redis.call('RPUSH', history_stem .. id, column)
+        redis.call('LTRIM', history_stem .. id, digits(-most_columns), -1)
+    end
+    redis.call('PEXPIREAT', history_stem .. id, deadline)
     redis.call('UNLINK', job)
     for _ = 1, tonumber(take()) do redis.call('HSET', job, take(), take()) end
     redis.call('PEXPIREAT', job, deadline)
@@ -101,6 +108,80 @@ if excess <= 0 then return 0 end
 return forget(redis.call('ZRANGE', expiry, 0, digits(excess - 1)))
 """
 
+# `blame` remembers whom an incident was counted against, as `END JOB HOST...`, so that the count
+# can be taken back when the incident names other hosts, or is forgotten.
+_RECORD = """
+local incidents, expiry, blame, hosts = KEYS[3], KEYS[4], KEYS[5], KEYS[6]
+local stem, host_stem, most_incidents = take(), take(), take()
+local deadline = digits(now_ms + retention)
+local function count(id, entry, detected)
+    local words = {}
+    for word in string.gmatch(entry or '', '[^ ]+') do words[#words + 1] = word end
+    for place = 3, #words do
+        local host, job = words[place], words[2]
+        local own, jobs = host_stem .. host .. ':incidents', host_stem .. host .. ':jobs'
+        if detected then
+            if redis.call('ZADD', own, detected, id) == 1 then
+                redis.call('HINCRBY', jobs, job, 1)
+            end
+            redis.call('PEXPIREAT', own, deadline)
+            redis.call('PEXPIREAT', jobs, deadline)
+        elseif redis.call('ZREM', own, id) == 1 and redis.call('HINCRBY', jobs, job, -1) <= 0 then
+            redis.call('HDEL', jobs, job)
+        end
+        local left = redis.call('ZCARD', own)
+        if left > 0 then redis.call('ZADD', hosts, left, host)
+        else redis.call('ZREM', hosts, host) end
+    end
+end
+local function forget(ids)
+    for _, id in ipairs(ids) do
+        count(id, redis.call('HGET', blame, id))
+        redis.call('UNLINK', stem .. id)
+        redis.call('HDEL', blame, id)
+        redis.call('ZREM', incidents, id)
+        redis.call('ZREM', expiry, id)
+    end
+end
+forget(redis.call('ZRANGEBYSCORE', expiry, '-inf', digits(now_ms), 'LIMIT', 0, 100))
+local written = tonumber(take())
+for _ = 1, written do
+    local id, detected, entry, incident = take(), take(), take(), take()
+    local before = redis.call('HGET', blame, id)
+    if before ~= entry then count(id, before) end
+    count(id, entry, detected)
+    redis.call('HSET', blame, id, entry)
+    redis.call('HSET', stem .. id, 'v', version, 'incident', incident)
+    redis.call('PEXPIREAT', stem .. id, deadline)
+    redis.call('ZADD', incidents, detected, id)
+    redis.call('ZADD', expiry, deadline, id)
+end
+if written > 0 then
+    for place = 3, 6 do redis.call('PEXPIREAT', KEYS[place], deadline) end
+end
+local excess = redis.call('ZCARD', incidents) - most_incidents
+if excess > 0 then forget(redis.call('ZRANGE', incidents, 0, digits(excess - 1))) end
+return 0
+"""
+
+# The worker seen last stays however long ago that was, so that readers can tell how long.
+_REPORT_HEALTH = """
+local workers, healths = KEYS[1], KEYS[2]
+local id, health, alive_ms, most_workers, retention = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+redis.call('ZADD', workers, digits(now_ms), id)
+redis.call('HSET', healths, id, health)
+local dead = redis.call('ZCOUNT', workers, '-inf', digits(now_ms - alive_ms))
+local excess = math.max(dead, redis.call('ZCARD', workers) - most_workers)
+if excess > 0 then
+    for _, gone in ipairs(redis.call('ZRANGE', workers, 0, digits(excess - 1))) do
+        redis.call('ZREM', workers, gone)
+        redis.call('HDEL', healths, gone)
+    end
+end
+redis.call('PEXPIRE', workers, retention)
+redis.call('PEXPIRE', healths, retention)
+"""
+
 
 class RedisStore:
     """Implements `ports.StateStore`."""
@@ -112,8 +193,9 @@ class RedisStore:
         self._claim = client.register_script(layout.LUA_CLOCK + _CLAIM)
         self._writes = {
             source: client.register_script(layout.LUA_CLOCK + _FENCE + source)
-            for source in (_SAVE, _PUBLISH)
+            for source in (_SAVE, _PUBLISH, _RECORD)
         }
+        self._report_health = client.register_script(layout.LUA_CLOCK + _REPORT_HEALTH)
 
     async def ping(self) -> None:
         with service_errors(self._client):
@@ -150,6 +232,32 @@ class RedisStore:
             return RedisLease(self, key, int(epoch), None, None)
         layout.check_version(version, key)
         return RedisLease(self, key, int(epoch), snapshot, layout.decode(offset, int, key))
+
+    async def report_health(
+        self, worker: str, counters: Mapping[str, int], kafka_heard: bool
+    ) -> None:
+        health = layout.WorkerHealth(
+            worker=worker, counters=dict(counters), kafka_heard=kafka_heard
+        )
+        limits = [layout.WORKER_ALIVE_MS, layout.MAX_WORKERS, self.keys.retention_ms]
+        with service_errors(self._client):
+            await self._report_health(
+                [self.keys.workers, self.keys.worker_health],
+                [worker, layout.encode(health), *limits],
+            )
+
+    async def recall(
+        self, jobs: Sequence[str], incidents: Sequence[str]
+    ) -> tuple[list[bytes | None], list[bytes | None]]:
+        """When each job's history was last sampled, and how each incident was last recorded."""
+        with service_errors(self._client):
+            async with self._client.pipeline(transaction=False) as pipe:
+                for job in jobs:
+                    pipe.hget(self.keys.job(job), "sampled_ns")
+                if incidents:
+                    pipe.hmget(self.keys.incident_blame, incidents)
+                rows = await pipe.execute()
+        return rows[: len(jobs)], rows[-1] if incidents else []
 
     async def write(
         self, source: str, state: str, epoch: int, keys: list[str], arguments: list[Argument]
@@ -203,13 +311,44 @@ class RedisLease:
 
     async def _publish(self, reports: Sequence[JobReport]) -> None:
         keys = self._store.keys
+        incidents = {
+            layout.incident_id(report.status.job, incident.id): incident
+            for report in reports
+            for incident in report.status.incidents
+        }
+        sampled, recorded = await self._store.recall(
+            [report.status.job for report in reports], list(incidents)
+        )
+        await self._publish_jobs(reports, sampled)
+        news: list[list[Argument]] = []
+        for (name, incident), before in zip(incidents.items(), recorded, strict=True):
+            entry = _blame(incident)
+            if incident.is_open or entry.encode() != before:
+                news.append([name, incident.detected_ns // 10**6, entry, layout.encode(incident)])
+        await self._store.write(
+            _RECORD,
+            self._key,
+            self._epoch,
+            [keys.incidents, keys.incident_expiry, keys.incident_blame, keys.hosts],
+            [
+                *(keys.incident_stem, keys.host_stem, layout.MAX_STORED_INCIDENTS, len(news)),
+                *(part for row in news for part in row),
+            ],
+        )
+
+    async def _publish_jobs(
+        self, reports: Sequence[JobReport], sampled: Sequence[bytes | None]
+    ) -> None:
+        keys = self._store.keys
         names = [keys.jobs, keys.job_expiry]
-        arguments: list[Argument] = [keys.job_stem, layout.MAX_STORED_JOBS]
-        for report in reports:
+        arguments: list[Argument] = [keys.job_stem, keys.history_stem]
+        arguments += [layout.MAX_STORED_JOBS, history.MAX_COLUMNS]
+        for report, before in zip(reports, sampled, strict=True):
             status = report.status
+            column, sampled_ns = _column(report, before)
             names.append(keys.job(status.job))
             arguments += [layout.job_id(status.job), _URGENCY.get(status.state, len(_URGENCY))]
-            arguments += _counted_pairs(_fields(report))
+            arguments += [column, *_counted_pairs(_fields(report) | {"sampled_ns": sampled_ns})]
         if evicted := await self._store.write(_PUBLISH, self._key, self._epoch, names, arguments):
             log.warning(
                 "Redis holds %d jobs: dropped the %d updated longest ago; lower retention_s",
@@ -218,11 +357,29 @@ class RedisLease:
             )
 
 
+def _column(report: JobReport, sampled_ns: bytes | None) -> tuple[bytes, int]:
+    """The column to add to the history, empty if none is due, and the time of the last one."""
+    now_ns = report.status.updated_ns
+    # A new owner's clock may be behind the last one's.
+    if sampled_ns and sampled_ns.isdigit() and abs(now_ns - int(sampled_ns)) < history.COLUMN_NS:
+        return b"", int(sampled_ns)
+    return msgspec.json.encode(history.sample(report)), now_ns
+
+
+def _blame(incident: Incident) -> str:
+    hosts = sorted({layout.host_id(host) for host in incident.hosts if host})
+    if incident.severity == "info" or len(hosts) > layout.MAX_BLAMED_HOSTS:
+        hosts = []
+    return " ".join([str(incident.resolved_ns), layout.job_id(incident.job) or "+", *hosts])
+
+
 def _fields(report: JobReport) -> dict[str, Argument]:
     ranks = sorted(report.ranks, key=lambda row: (row.rank is None, row.rank or 0))
     fields: dict[str, Argument] = {
         "v": layout.VERSION,
         "status": layout.encode(report.status),
+        "headline": layout.encode(headline(report.status)),
+        "brief": layout.encode(brief(report.status)),
         "rank_count": len(ranks),
         "notable": layout.encode(heapq.nsmallest(layout.MAX_NOTABLE_RANKS, ranks, key=_notability)),
     }

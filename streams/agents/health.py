@@ -1,14 +1,23 @@
 """How the agents themselves are doing."""
 
+import asyncio
+import contextlib
 import logging
+import os
+import socket
 import sys
 import time
 
 import msgspec
 
+from rankwatch.errors import ServiceError
+from rankwatch.ports import StateStore
+
 log = logging.getLogger(__name__)
 
 _REPEAT_AFTER_S = 30
+_REPORT_S = 5
+_FIRST_REPORT_S = 1
 
 
 class Health(msgspec.Struct):
@@ -48,6 +57,16 @@ class Monitor:
             self._logged_at[counter] = now
             cause = sys.exception() if log.isEnabledFor(logging.DEBUG) else None
             log.warning("%s (%s: %d)", text, counter, total, exc_info=cause)
+
+    async def report_forever(self, store: StateStore) -> None:
+        worker = f"{socket.gethostname()}:{os.getpid()}"
+        await asyncio.sleep(_FIRST_REPORT_S)  # Until Kafka has had the time to be heard.
+        while True:
+            counters = msgspec.structs.asdict(self.health)
+            kafka_heard = counters.pop("kafka_heard")
+            with contextlib.suppress(ServiceError):  # The partitions tell of an outage.
+                await store.report_health(worker, counters, kafka_heard)
+            await asyncio.sleep(_REPORT_S)
 
 
 def describe(error: BaseException) -> str:

@@ -80,6 +80,7 @@ class Pipeline:
             await first_to_end(
                 asyncio.shield(sender),
                 self._probe(),
+                self._monitor.report_forever(self._context.store),
                 _every(_FLUSH_S, self._flush),
                 _every(_PULSE_S, self._pulse),
                 _every(_TICK_S, self._tick),

@@ -44,7 +44,7 @@ def test_a_wiped_redis_heals(on_redis):
         for _ in range(2):
             await lease.save(b"state", 7)
             await lease.publish([report()])
-            assert len(await redis.all_keys()) == 5
+            assert len(await redis.all_keys()) == 6
             assert await redis.client.hgetall(redis.keys.partitions) == {b"events": b"8"}
             await redis.wipe()
 

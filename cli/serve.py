@@ -1,0 +1,44 @@
+"""`rankwatch serve`: the page, the JSON API and metrics, from Redis."""
+
+import logging
+
+import click
+
+from rankwatch.cli import config
+from rankwatch.cli.lifetime import run_until_signalled
+from rankwatch.errors import ServiceError
+from rankwatch.settings import Settings
+from rankwatch.sinks.connection import connect
+from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.web.address import DEFAULT_LISTEN
+from rankwatch.sinks.web.server import serve
+
+log = logging.getLogger(__name__)
+
+
+@click.command("serve")
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help=f"Where to listen [RANKWATCH_LISTEN].  [default: {DEFAULT_LISTEN}]",
+)
+@click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
+@click.option("--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX].")
+def command(listen: str | None, redis: str | None, prefix: str | None) -> None:
+    """Serve the live page at /, the JSON API under /api/v1, and /metrics.
+
+    With RANKWATCH_API_TOKEN they need that token, as a Bearer token or as any user's password.
+    """
+    run_until_signalled(_serve(config.load(listen=listen, redis=redis, prefix=prefix)))
+
+
+async def _serve(settings: Settings) -> None:
+    client = connect(settings)
+    try:
+        try:
+            await Queries(client, settings).ping()
+        except ServiceError as error:
+            log.warning("%s; answering 503 until then", error)
+        await serve(client, settings)
+    finally:
+        await client.aclose()

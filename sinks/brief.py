@@ -1,0 +1,77 @@
+"""A job's status, cut by the worker to a size that does not depend on the job's.
+
+A hang lists every waiting rank, and its chain lists them again.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from rankwatch.incidents import Incident, Wait
+from rankwatch.ranks import name_ranks
+from rankwatch.status import JobStatus
+from rankwatch.units import counted
+
+_MOST_LINKS = 8
+_MOST_NAMES = 8
+
+
+class Brief(msgspec.Struct):
+    """What the report on a job prints. Its incidents list no ranks, and only a few hosts."""
+
+    status: JobStatus
+    waits: dict[str, list[str]]
+    """Each incident's chain as lines of text, by the incident's id."""
+
+
+def brief(job: JobStatus, explained: int = 3) -> Brief:
+    """Keeps the details of the open incidents, and of the last `explained` resolved ones."""
+    recent = [incident.id for incident in job.incidents if not incident.is_open][-explained:]
+    kept = {i.id: i for i in job.incidents if i.is_open or i.id in recent}
+    incidents = [_explained(i) if i.id in kept else _bare(i) for i in job.incidents]
+    waits = {name: chain_lines(incident.chain) for name, incident in kept.items()}
+    return Brief(replace(job, incidents=incidents), waits)
+
+
+def headline(job: JobStatus) -> JobStatus:
+    """What a list of jobs and the metrics need: no tables, and only the bare open incidents."""
+    incidents = [_bare(incident) for incident in job.incidents if incident.is_open]
+    return replace(job, incidents=incidents, problems=[], operations=[], transfers=[], sources=[])
+
+
+def chain_lines(chain: Sequence[Wait]) -> list[str]:
+    if len(chain) <= _MOST_LINKS:
+        return [_link(wait) for wait in chain]
+    # The links nearest the root name the culprit, so the middle gives way.
+    hidden = f"... {counted(len(chain) - _MOST_LINKS, 'more link')} ..."
+    return [_link(chain[0]), hidden, *map(_link, chain[1 - _MOST_LINKS :])]
+
+
+def _link(wait: Wait) -> str:
+    verb = "waits" if len(wait.ranks) == 1 else "wait"
+    target = f" for {name_ranks(wait.waits_for)}" if wait.waits_for else ""
+    return f"{name_ranks(wait.ranks)} {verb} in {wait.call}{target}"
+
+
+def _bare(incident: Incident) -> Incident:
+    return replace(_explained(incident), hosts=[], pods=[], devices=[], evidence=[], advice="")
+
+
+def _explained(incident: Incident) -> Incident:
+    return replace(
+        incident,
+        culprits=[],
+        waiting=[],
+        chain=[],
+        hosts=_few(incident.hosts),
+        pods=_few(incident.pods),
+        devices=_few(incident.devices),
+    )
+
+
+def _few(names: list[str]) -> list[str]:
+    if len(names) <= _MOST_NAMES:
+        return names
+    *first, last = names[:_MOST_NAMES]
+    return [*first, f"{last} and {len(names) - _MOST_NAMES:,} more"]

@@ -1,0 +1,1 @@
+"""The HTTP server: the page, the JSON API and metrics."""

@@ -1,0 +1,149 @@
+"""The JSON API. One table of routes feeds both the router and the OpenAPI document."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+from redis.asyncio import Redis
+
+from rankwatch.incidents import Incident
+from rankwatch.settings import Settings
+from rankwatch.sinks.history import History
+from rankwatch.sinks.queries import Culprit, Queries
+from rankwatch.sinks.web.replies import RefusedError, Reply
+from rankwatch.status import JOB_STATES, JobStatus, RankStatus
+
+
+class Jobs(Reply, kw_only=True):
+    jobs: list[JobStatus]
+    total: int
+    states: dict[str, int]
+
+
+class Ranks(Reply, kw_only=True):
+    ranks: list[RankStatus]
+    total: int
+
+
+class Incidents(Reply, kw_only=True):
+    incidents: list[Incident]
+    total: int
+
+
+class Hosts(Reply, kw_only=True):
+    hosts: list[Culprit]
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A query parameter that counts."""
+
+    name: str
+    default: int
+    most: int
+
+    def read(self, request: web.Request) -> int:
+        text = request.query.get(self.name) or str(self.default)
+        if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= self.most):
+            raise RefusedError(400, f"{self.name} must be a whole number from 0 to {self.most}")
+        return int(text)
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return {"type": "integer", "minimum": 0, "maximum": self.most, "default": self.default}
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    name: str
+    values: tuple[str, ...]
+
+    def read(self, request: web.Request) -> str | None:
+        text = request.query.get(self.name) or None
+        if text is not None and text not in self.values:
+            raise RefusedError(400, f"{self.name} must be one of {', '.join(self.values)}")
+        return text
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return {"type": "string", "enum": list(self.values)}
+
+
+class Api:
+    """Each method answers a route. Its docstring and return type go into the OpenAPI document."""
+
+    def __init__(self, client: Redis, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self._queries = Queries(client, settings)
+
+    async def jobs(self, offset: int, limit: int, state: str | None) -> Jobs:
+        """Jobs, most urgent state first, and by name within a state."""
+        page = await self._queries.jobs(offset, limit, state)
+        return Jobs(jobs=page.items, total=page.total, states=page.states)
+
+    async def job(self, job: str) -> JobStatus:
+        """One job, with its incidents."""
+        status = await self._queries.job(job)
+        if status is None:
+            raise _unknown(job)
+        return status
+
+    async def ranks(self, job: str, offset: int, limit: int) -> Ranks:
+        """A job's ranks in order, with unknown ranks last."""
+        await self._require(job)
+        page = await self._queries.ranks(job, offset, limit)
+        return Ranks(ranks=page.items, total=page.total)
+
+    async def history(self, job: str) -> History:
+        """The recent states of a job's ranks, oldest first."""
+        await self._require(job)
+        return await self._queries.history(job)
+
+    async def job_incidents(self, job: str, offset: int, limit: int) -> Incidents:
+        """A job's incidents, newest first."""
+        incidents = (await self.job(job)).incidents[::-1]
+        return Incidents(incidents=incidents[offset : offset + limit], total=len(incidents))
+
+    async def incidents(self, offset: int, limit: int) -> Incidents:
+        """The incidents of all jobs, newest first."""
+        page = await self._queries.incidents(offset, limit)
+        return Incidents(incidents=page.items, total=page.total)
+
+    async def hosts(self, limit: int) -> Hosts:
+        """The hosts that two or more incidents named, most incidents first."""
+        return Hosts(hosts=await self._queries.repeat_culprits(limit))
+
+    async def _require(self, job: str) -> None:
+        if not await self._queries.exists(job):
+            raise _unknown(job)
+
+
+def _unknown(job: str) -> RefusedError:
+    return RefusedError(404, f"no job is named {job!r}: /api/v1/jobs lists them")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    path: str
+    answer: Callable[..., Awaitable[object]]
+    parameters: tuple[Number | Choice, ...] = ()
+
+    async def ask(self, api: Api, request: web.Request) -> object:
+        arguments = {parameter.name: parameter.read(request) for parameter in self.parameters}
+        return await self.answer(api, **request.match_info, **arguments)
+
+
+_OFFSET = Number("offset", 0, 10**9)
+_LIMIT = Number("limit", 50, 1000)
+
+ROUTES = (
+    Route("/api/v1/jobs", Api.jobs, (_OFFSET, _LIMIT, Choice("state", JOB_STATES))),
+    Route("/api/v1/jobs/{job}", Api.job),
+    Route("/api/v1/jobs/{job}/ranks", Api.ranks, (_OFFSET, Number("limit", 256, 16_384))),
+    Route("/api/v1/jobs/{job}/history", Api.history),
+    Route("/api/v1/jobs/{job}/incidents", Api.job_incidents, (_OFFSET, _LIMIT)),
+    Route("/api/v1/incidents", Api.incidents, (_OFFSET, _LIMIT)),
+    Route("/api/v1/hosts", Api.hosts, (_LIMIT,)),
+)

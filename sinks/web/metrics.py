@@ -1,0 +1,126 @@
+"""Prometheus metrics, read from Redis at each scrape, so that every replica says the same."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rankwatch.incidents import SEVERITIES
+from rankwatch.sinks.queries import Culprit, JobPage, Queries, Workers
+from rankwatch.status import JobStatus
+from rankwatch.units import SECOND
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MAX_JOBS = 500
+MAX_HOSTS = 50
+
+_JOB = "training_job"  # Prometheus gives `job` to the scrape target.
+
+_Sample = tuple[Sequence[str], float | None]
+
+
+async def exposition(queries: Queries) -> bytes:
+    scrape = _Scrape(
+        await queries.headlines(limit=MAX_JOBS),
+        await queries.repeat_culprits(MAX_HOSTS),
+        await queries.workers(),
+        len(await queries.delivery_errors()),
+    )
+    return generate_latest(scrape)
+
+
+@dataclass(frozen=True)
+class _Scrape(Collector):
+    jobs: JobPage
+    culprits: list[Culprit]
+    workers: Workers
+    undelivered: int
+
+    def collect(self) -> Iterator[Metric]:
+        states = [([state], count) for state, count in self.jobs.states.items()]
+        yield _gauge("jobs", "Jobs in each state.", ["state"], states)
+        omitted = max(self.jobs.total - MAX_JOBS, 0)
+        yield _single("jobs_omitted", "Least urgent jobs without series of their own.", omitted)
+        # A job that changes its state during the scrape must not appear twice.
+        yield from _job_metrics(list({job.job: job for job in self.jobs.items}.values()))
+        hosts = [([culprit.host], culprit.incidents) for culprit in self.culprits]
+        yield _gauge("host_incidents", "Kept incidents of a repeat culprit.", ["host"], hosts)
+        yield _single("alerts_undelivered", "Alerts recently given up.", self.undelivered)
+        yield from _worker_metrics(self.workers)
+
+
+def _job_metrics(jobs: Sequence[JobStatus]) -> Iterator[Metric]:
+    states = [([job.job, job.state], 1) for job in jobs]
+    yield _gauge("job_state", "1 for the state that a job is in.", [_JOB, "state"], states)
+    counts = Counter((job.job, i.kind, i.severity) for job in jobs for i in job.incidents)
+    yield _gauge(
+        "job_open_incidents", "A job's open incidents.", [_JOB, "kind", "severity"], counts.items()
+    )
+    severities = Counter(incident.severity for job in jobs for incident in job.incidents)
+    totals = [([severity], severities[severity]) for severity in SEVERITIES]
+    yield _gauge("open_incidents", "Open incidents of the jobs with series.", ["severity"], totals)
+    readings = [_readings(job) for job in jobs]
+    for name, meaning in _JOB_GAUGES.items():
+        samples = [([job.job], values[name]) for job, values in zip(jobs, readings, strict=True)]
+        yield _gauge(f"job_{name}", meaning, [_JOB], samples)
+
+
+_JOB_GAUGES = {
+    "ranks": "Ranks expected.",
+    "ranks_seen": "Ranks with a trace.",
+    "attempt": "The current attempt, from 0.",
+    "step": "The current step.",
+    "step_seconds": "The time that a step takes.",
+    "gpu_lost_seconds": "GPU time that the open incidents have cost.",
+    "skipped_lines": "Unusable trace lines.",
+    "updated_timestamp_seconds": "When a worker last updated the job.",
+}
+
+
+def _readings(job: JobStatus) -> dict[str, float | None]:
+    return {
+        "ranks": job.world,
+        "ranks_seen": job.ranks_seen,
+        "attempt": job.attempt,
+        "step": job.step,
+        "step_seconds": _seconds(job.step_ns),
+        "gpu_lost_seconds": sum(incident.gpu_seconds_lost for incident in job.incidents),
+        "skipped_lines": job.skipped_lines,
+        "updated_timestamp_seconds": _seconds(job.updated_ns),
+    }
+
+
+def _worker_metrics(workers: Workers) -> Iterator[Metric]:
+    yield _single("workers", "Workers that are alive.", len(workers.alive))
+    yield _single(
+        "workers_last_seen_timestamp_seconds",
+        "When any worker last reported.",
+        _seconds(workers.last_seen_ns),
+    )
+    heard = [([health.worker], health.kafka_heard) for health in workers.alive]
+    yield _gauge("worker_kafka_up", "1 while a worker hears Kafka.", ["worker"], heard)
+    for name in sorted({name for health in workers.alive for name in health.counters}):
+        meaning = f"A worker's count of `{name}` since it started."
+        family = CounterMetricFamily(f"rankwatch_worker_{name}", meaning, labels=["worker"])
+        for health in workers.alive:
+            family.add_metric([health.worker], health.counters.get(name, 0))
+        yield family
+
+
+def _gauge(name: str, meaning: str, labels: list[str], samples: Iterable[_Sample]) -> Metric:
+    family = GaugeMetricFamily(f"rankwatch_{name}", meaning, labels=labels)
+    for values, value in samples:
+        if value is not None:
+            family.add_metric(values, value)
+    return family
+
+
+def _single(name: str, meaning: str, value: float | None) -> Metric:
+    return _gauge(name, meaning, [], [([], value)])
+
+
+def _seconds(ns: int | None) -> float | None:
+    return None if ns is None else ns / SECOND

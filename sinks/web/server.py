@@ -1,0 +1,139 @@
+"""The HTTP server. It only reads Redis, so any number of them can run."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from redis.asyncio import Redis
+
+from rankwatch.errors import SettingsError
+from rankwatch.settings import Settings
+from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.web import guards, metrics, openapi
+from rankwatch.sinks.web.address import DEFAULT_LISTEN, Address
+from rankwatch.sinks.web.api import ROUTES, Api, Route
+from rankwatch.sinks.web.replies import errors_as_json, json_reply
+from rankwatch.sinks.web.standalone import live_page
+
+log = logging.getLogger(__name__)
+
+_MAX_BODY_BYTES = 64 << 10
+_COMPRESS_FROM_BYTES = 16 << 10
+_AT_ONCE = 16  # Each takes a connection to Redis, whose pool `watch` shares with its pipeline.
+_STOP_S = 2
+
+
+async def serve(client: Redis, settings: Settings) -> None:
+    """Serves until cancelled."""
+    async with listening(client, settings):
+        await asyncio.Event().wait()
+
+
+@asynccontextmanager
+async def listening(client: Redis, settings: Settings) -> AsyncIterator[Address]:
+    """Serves for as long as the block runs. Port 0 takes a free one."""
+    address = Address.parse(settings.listen or DEFAULT_LISTEN)
+    app = application(client, settings, address)
+    runner = web.AppRunner(app, access_log=None, logger=_protocol_log(), shutdown_timeout=_STOP_S)
+    await runner.setup()
+    try:
+        await _bind(runner, address)
+        address = Address(address.host, runner.addresses[0][1])
+        log.info("serving on http://%s", address)
+        if not address.is_loopback and not settings.api_token:
+            log.warning("whoever reaches %s can read all jobs: set RANKWATCH_API_TOKEN", address)
+        yield address
+    finally:
+        await runner.cleanup()
+
+
+def application(client: Redis, settings: Settings, address: Address) -> web.Application:
+    middlewares: list[Middleware] = [errors_as_json]
+    if settings.api_token:
+        middlewares.append(guards.require_token(settings.api_token))
+    elif address.is_loopback:
+        middlewares.append(guards.require_local_name(settings.public_url))
+    app = web.Application(middlewares=[*middlewares, _compress], client_max_size=_MAX_BODY_BYTES)
+    app.on_response_prepare.append(guards.add_security_headers)
+    site = _Site(client, settings)
+    app.add_routes(
+        [
+            web.get("/", site.page),
+            web.get("/healthz", site.health),
+            web.get("/metrics", site.metrics),
+            web.get(openapi.PATH, site.openapi),
+            web.post("/slack/command", site.slack_command),
+            # aiohttp's own pattern refuses braces.
+            *(web.get(r.path.replace("{job}", "{job:[^/]+}"), site.handler(r)) for r in ROUTES),
+        ]
+    )
+    return app
+
+
+class _Site:
+    def __init__(self, client: Redis, settings: Settings) -> None:
+        self._settings = settings
+        self._queries = Queries(client, settings)
+        self._api = Api(client, settings)
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    def handler(self, route: Route) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            async with self._turns:
+                return json_reply(await route.ask(self._api, request))
+
+        return handle
+
+    async def page(self, request: web.Request) -> web.Response:
+        html, policy = live_page()
+        headers = {"Content-Security-Policy": policy}
+        return web.Response(body=html, content_type="text/html", charset="utf-8", headers=headers)
+
+    async def health(self, request: web.Request) -> web.Response:
+        """Redis is left out: restarting the server would not bring it back."""
+        return json_reply({"status": "ok"})
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        async with self._turns:
+            body = await metrics.exposition(self._queries)
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def openapi(self, request: web.Request) -> web.Response:
+        return json_reply(openapi.document())
+
+    async def slack_command(self, request: web.Request) -> web.Response:
+        from rankwatch.sinks.slash import answer_command
+
+        body = await request.read()
+        status, answer = await answer_command(self._queries, self._settings, request.headers, body)
+        return json_reply(answer, status)
+
+
+@web.middleware
+async def _compress(request: web.Request, handler: Handler) -> web.StreamResponse:
+    response = await handler(request)
+    if (response.content_length or 0) >= _COMPRESS_FROM_BYTES:
+        response.enable_compression()
+    return response
+
+
+async def _bind(runner: web.AppRunner, address: Address) -> None:
+    try:
+        await web.TCPSite(runner, address.host, address.port).start()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "no such address"
+        raise SettingsError(
+            f"cannot listen on {address} ({cause}): give another address with --listen"
+        ) from None
+
+
+def _protocol_log() -> logging.Logger:
+    """aiohttp logs a malformed request with a traceback that quotes it, token and all."""
+    silent = log.getChild("protocol")
+    silent.disabled = True
+    return silent
