@@ -6,7 +6,7 @@ from itertools import groupby
 
 import msgspec
 
-from rankwatch.status import JobReport, RankStatus
+from rankwatch.status import JOB_STATES, JobReport, RankStatus
 from rankwatch.units import SECOND
 
 COLUMN_NS = 5 * SECOND
@@ -45,6 +45,33 @@ class Column(msgspec.Struct, kw_only=True, gc=False):
 class History(msgspec.Struct):
     columns: list[Column]
     """Oldest first."""
+
+
+class Recording:
+    """A whole replay of one job in at most MAX_COLUMNS, which grow sparser as it goes on."""
+
+    def __init__(self) -> None:
+        self.history = History([])
+        self._interval_ns = 0
+
+    def is_due(self, now_ns: int) -> bool:
+        columns = self.history.columns
+        return not columns or now_ns - columns[-1].time_ns >= self._interval_ns
+
+    def add(self, column: Column) -> None:
+        columns = self.history.columns
+        if columns and columns[-1].time_ns == column.time_ns:
+            columns.pop()
+        if len(columns) >= MAX_COLUMNS:
+            # The more urgent of each pair stays, so that a short fault survives a long trace.
+            pairs = (columns[index : index + 2] for index in range(1, len(columns), 2))
+            columns[1:] = [min(pair, key=_urgency) for pair in pairs]
+            self._interval_ns = (column.time_ns - columns[0].time_ns) // len(columns)
+        columns.append(column)
+
+
+def _urgency(column: Column) -> int:
+    return JOB_STATES.index(column.state)
 
 
 def sample(report: JobReport) -> Column:

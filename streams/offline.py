@@ -26,6 +26,11 @@ class Offline:
         self._last_ns.update(jobs)
         return [change for job in jobs for change in self._judge.tick_job(job, now_ns)]
 
+    def reports(self, now_ns: int) -> list[JobReport]:
+        """Of the jobs just fed at `now_ns`, the reports that a live run would publish."""
+        due = self._judge.reports(now_ns)
+        return [report for report in due if self._last_ns[report.status.job] == now_ns]
+
     def finish(self) -> list[JobReport]:
         """Judge each job as it stood when its input ended."""
         for job, last_ns in self._last_ns.items():

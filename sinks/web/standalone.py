@@ -13,7 +13,11 @@ from rankwatch.sinks.history import History
 from rankwatch.status import STATUS_VERSION, JobReport
 
 _PARTS = Path(__file__).with_name("page")
-_SCRIPTS = ("main",)
+_SCRIPTS = (
+    *("dom", "format", "route", "source"),
+    *("timeline", "rows", "heatmap", "steps", "chain", "verdict", "silences"),
+    *("job", "jobs", "main"),
+)
 """Joined in this order, they share one scope."""
 
 

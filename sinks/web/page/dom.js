@@ -1,0 +1,65 @@
+// Builds elements, and updates the page in place. Strings only ever become text nodes.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value != null && value !== false) element.setAttribute(name, value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const present = (nodes) => nodes.flat(Infinity).filter((node) => node || node === 0);
+const h = (tag, attributes, ...children) =>
+  filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS(SVG, tag), attributes, children);
+
+/** Touches only what differs, so that focus, selected text and scroll survive an update. */
+function patch(parent, ...content) {
+  const holder = document.createDocumentFragment();
+  holder.append(...present(content));
+  patchChildren(parent, holder);
+}
+
+const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+
+function patchChildren(parent, model) {
+  const wanted = [...model.childNodes];
+  const spare = Map.groupBy(parent.childNodes, keyOf);
+  const reused = wanted.map((node) => spare.get(keyOf(node))?.shift());
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  wanted.forEach((node, index) => {
+    const old = reused[index];
+    if (old) patchNode(old, node);
+    if (old && old === next) next = next.nextSibling;
+    else parent.insertBefore(old ?? node, next);
+  });
+}
+
+function patchNode(node, model) {
+  if (node.isEqualNode(model)) return;
+  if (node.nodeType === Node.TEXT_NODE) {
+    node.data = model.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    // Whether a <details> is open is the reader's choice.
+    if (name !== "open" && !model.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of model.attributes) {
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
+  patchChildren(node, model);
+}
+
+const section = (key, title, ...content) =>
+  h("section", { class: `panel ${key}`, "data-key": key }, h("h2", {}, title), content);
+
+const table = (headings, rows) =>
+  h("div", { class: "scroll", tabindex: 0 },
+    h("table", {},
+      h("thead", {}, h("tr", {}, headings.map((text) => h("th", { scope: "col" }, text)))),
+      h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell)))))));

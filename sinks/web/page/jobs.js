@@ -1,0 +1,70 @@
+// All jobs, most urgent first, and the hosts that were blamed.
+
+const SHOWN_HOSTS = 20;
+
+function jobsView({ page, hosts, silences }, route, isStale) {
+  const none = route.state || route.offset
+    ? "No such jobs."
+    : "No jobs yet. One appears when a producer sends its first trace line.";
+  return [
+    h("div", { class: "heading", "data-key": "heading" }, h("h1", {}, "Jobs")),
+    stateFilter(page.states, route.state),
+    h("ul", { class: "jobs", "data-key": "jobs" },
+      page.jobs.map((status) => jobEntry(status, isStale(status)))),
+    !page.jobs.length && h("p", { class: "panel calm" }, none),
+    pager(page, route),
+    silenceNotes(silences),
+    hostsView(hosts),
+  ];
+}
+
+function stateFilter(counts, chosen) {
+  const known = new Set([...Object.keys(STATE_MARKS), ...Object.keys(counts)]);
+  const total = Object.values(counts).reduce((sum, count) => sum + count, 0);
+  const choice = (state, ...label) =>
+    h("a", {
+      class: "badge",
+      href: jobsLink({ state }),
+      "data-key": state,
+      "data-state": state,
+      "aria-current": state === chosen && "true",
+    }, label);
+  return h("nav", { class: "filter", "data-key": "filter", "aria-label": "Jobs by state" },
+    choice(null, `all ${number(total)}`),
+    [...known].filter((state) => counts[state] || state === chosen).map((state) =>
+      choice(state, stateMark(state), `${words(state)} ${number(counts[state] ?? 0)}`)));
+}
+
+/** `node-1 · rank 3`, or nothing where the incident names nobody. */
+const blamed = ({ hosts, culprits }) =>
+  present([listed(hosts), culprits.length > 0 && nameRanks(culprits)]).join(" · ");
+
+function jobEntry(status, stale) {
+  const worst = alarms(status).find(isOpen);
+  return h("li", { "data-key": status.job },
+    h("a", { class: "panel", href: jobLink(status.job), "data-tone": worst?.severity },
+      h("span", { class: "heading" },
+        stateBadge(status.state),
+        h("strong", {}, status.job),
+        h("span", { class: "muted" }, jobFacts(status)),
+        stale && h("strong", { class: "stale" }, `stale since ${stamp(status.updated_ns)}`)),
+      worst && h("span", { class: "blamed" }, blamed(worst)),
+      h("span", {}, status.summary)));
+}
+
+function pager({ jobs, total }, { state, offset }) {
+  const end = offset + jobs.length;
+  const to = (start, text) => h("a", { href: jobsLink({ state, offset: start }) }, text);
+  return (offset > 0 || end < total) &&
+    h("nav", { class: "filter", "data-key": "pager", "aria-label": "Pages" },
+      offset > 0 && to(Math.max(0, offset - JOBS_PER_PAGE), "Previous"),
+      jobs.length > 0 && h("span", {}, `${number(offset + 1)}-${number(end)} of ${number(total)}`),
+      end < total && to(offset + JOBS_PER_PAGE, "Next"));
+}
+
+const hostsView = (hosts) =>
+  hosts.length > 0 &&
+  section("hosts", "Hosts that were blamed",
+    table(["Host", "Incidents", "Jobs", "Last"], hosts.slice(0, SHOWN_HOSTS).map((host) => [
+      host.host, number(host.incidents), listed(host.jobs), stamp(host.last_ns),
+    ])));

@@ -1,0 +1,59 @@
+// Chooses the heat map's rows. However large the job, they fit a screen, and a culprit gets its own.
+
+const MAX_SINGLE_ROWS = 32;
+const MAX_OPENED_HOSTS = 3;
+const HOST_ROWS = 8;
+const BANDS = 16;
+const NO_HOST = "no trace";
+
+/** Every rank, seen or not, grouped by host. `index` is its place in a column's levels. */
+function rankSlots(status, ranks) {
+  const numbered = new Map(ranks.filter((r) => r.rank != null).map((r) => [r.rank, r]));
+  const seen = [...numbered.keys()].reduce((most, rank) => Math.max(most, rank + 1), 0);
+  const world = seen && Math.min(Math.max(seen, status.world), MAX_RANKS);
+  const slots = [
+    ...Array.from({ length: world }, (_, rank) => ({
+      ...(numbered.get(rank) ?? { rank, host: NO_HOST, state: "not seen" }),
+      index: rank,
+    })),
+    ...ranks.filter((r) => r.rank == null).map((r, place) => ({ ...r, index: seen + place })),
+  ];
+  const grouped = [...Map.groupBy(slots, (slot) => slot.host).values()].flat();
+  grouped.forEach((slot, place) => (slot.place = place));
+  return grouped;
+}
+
+/** `{hosts, bands}`: hosts with a row for each rank, the blamed first, and the rest folded. */
+function planRows(slots, incidents) {
+  const byHost = Map.groupBy(slots, (slot) => slot.host);
+  const hostOf = new Map(slots.map((slot) => [slot.rank, slot.host]));
+  const suspects = new Set(incidents.flatMap((incident) => incident.culprits));
+  const named = incidents.flatMap((i) => [...i.culprits.map((r) => hostOf.get(r)), ...i.hosts]);
+  const blamed = [...new Set(named)].filter((host) => byHost.has(host));
+  if (slots.length <= MAX_SINGLE_ROWS) {
+    const order = new Set([...blamed, ...byHost.keys()]);
+    return { hosts: [...order].map((host) => byHost.get(host)), bands: [] };
+  }
+  const hosts = blamed.slice(0, MAX_OPENED_HOSTS).map((host) => {
+    const members = byHost.get(host);
+    const others = (slot) => Number(!suspects.has(slot.rank));
+    const chosen = members.toSorted((a, b) => others(a) - others(b)).slice(0, HOST_ROWS);
+    return chosen.sort((a, b) => a.place - b.place);
+  });
+  const opened = new Set(hosts.flat());
+  return { hosts, bands: foldBands(slots.filter((slot) => !opened.has(slot))) };
+}
+
+/** Runs of neighbours, cut between hosts unless a host alone is too large for one. */
+function foldBands(slots) {
+  const size = Math.ceil(slots.length / BANDS);
+  const bands = [];
+  for (const slot of slots) {
+    const band = bands.at(-1);
+    const last = band?.at(-1);
+    const room = last?.host === slot.host ? size + HOST_ROWS : size;
+    if (last?.place === slot.place - 1 && band.length < room) band.push(slot);
+    else bands.push([slot]);
+  }
+  return bands;
+}

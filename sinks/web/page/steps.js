@@ -1,0 +1,28 @@
+// Step time, on the heat map's time axis.
+
+const HEADROOM = 1.15;
+
+function stepTimeView(status, line) {
+  // A hung job still reports its last pace, which would draw a healthy line through the hang.
+  const paced = line.columns.filter((column) => column.step_ns && column.state !== "hung");
+  if (!paced.length) return null;
+  const longest = Math.max(...paced.map((column) => column.step_ns));
+  const shortest = Math.min(...paced.map((column) => column.step_ns));
+  const y = (ns) => (1 - ns / (longest * HEADROOM)).toFixed(4);
+  const path = paced.map(({ left, right, step_ns }, index) => {
+    const joined = paced[index - 1]?.right === left;
+    return `${joined ? "L" : "M"}${left.toFixed(4)} ${y(step_ns)}H${right.toFixed(4)}`;
+  });
+  const hung = line.columns.filter((column) => column.state === "hung");
+  const range = `${duration(shortest)} to ${duration(longest)}`;
+  const latest = status.state === "hung" ? "hung: no step ends" : `latest ${duration(paced.at(-1).step_ns)}`;
+  return section("steps", "Step time",
+    h("div", { class: "row" },
+      h("span", { class: "scale" }, h("span", {}, duration(longest * HEADROOM)), h("span", {}, "0")),
+      svg("svg", { class: "chart", role: "img", "aria-label": `Step time, ${range}` },
+        hung.map(({ left, right }) => cell(LEVEL_OF.get("w"), left, right)),
+        svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" },
+          svg("path", { d: path.join("") }))),
+      h("span", { class: "note" }, latest, h("br", {}), range)),
+    timeAxis(line));
+}

@@ -1,0 +1,51 @@
+// The answer, before anything else: who, where, what to do, and what it costs.
+
+const MAX_VERDICTS = 3;
+const ENDED_STATES = ["failed", "stopped", "finished"];
+
+function verdictView(status, live) {
+  const all = alarms(status);
+  const open = all.filter(isOpen);
+  // Once a job is over, its worst fault is what the reader came for.
+  const over = !live || ENDED_STATES.includes(status.state);
+  const shown = open.length ? open.slice(0, MAX_VERDICTS) : all.slice(0, over ? 1 : 0);
+  const more = open.length - MAX_VERDICTS;
+  return h("section", { class: "verdicts", "data-key": "verdicts", "aria-label": "Verdict" },
+    shown.map(verdictCard),
+    more > 0 && h("p", {}, `${counted(more, "more open incident")} under Incidents, below.`),
+    !shown.length && h("p", { class: "panel calm" }, status.summary));
+}
+
+function incidentTitle(incident) {
+  const cause = incident.cause ? `: ${words(incident.cause)}` : "";
+  return `${words(incident.kind)}${cause}`;
+}
+
+const incidentTone = (incident) => (isOpen(incident) ? incident.severity : "resolved");
+const incidentStanding = (incident) =>
+  isOpen(incident) ? incident.severity : `${incident.severity}, ${incident.outcome ?? "resolved"}`;
+
+function verdictCard(incident) {
+  const { hosts, culprits, pods, devices, gpu_seconds_lost: lost } = incident;
+  const nobody = !hosts.length && !culprits.length;
+  return h("article", { class: "verdict", "data-key": incident.id, "data-tone": incidentTone(incident) },
+    h("h2", {},
+      h("span", {}, `${incidentTitle(incident)} · ${incidentStanding(incident)}`),
+      h("span", { class: "since" }, `began ${stamp(incident.started_ns)}`)),
+    h("dl", {},
+      hosts.length > 0 && fact("host", plural("Host", hosts), listed(hosts)),
+      culprits.length > 0 && fact("rank", plural("Rank", culprits), rankRanges(culprits)),
+      nobody && fact("nobody", "Host", "None named"),
+      pods.length > 0 && fact("pod", plural("Pod", pods), listed(pods)),
+      devices.length > 0 && fact("device", plural("Device", devices), listed(devices)),
+      lost >= 1 && fact("cost", "Lost", gpuTime(lost))),
+    h("p", { class: "summary" }, incident.summary),
+    incident.advice && h("p", { class: "advice" }, h("strong", {}, "Next step "), incident.advice),
+    evidenceList(incident));
+}
+
+const fact = (key, label, value) =>
+  h("div", { class: `fact ${key}`, "data-key": key }, h("dt", {}, label), h("dd", {}, value));
+
+const evidenceList = (incident) =>
+  h("ul", { class: "evidence" }, incident.evidence.map((line) => h("li", {}, line)));
