@@ -1,7 +1,8 @@
 """What the notifier needs from a place that alerts go to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from rankwatch.incidents import Change
 
@@ -35,3 +36,26 @@ class Sink(Protocol):
 
     async def send(self, change: Change) -> Outcome:
         """Try once, within a timeout. Reasons are logged and stored, so they hold no secret."""
+
+
+@runtime_checkable
+class Maintained(Protocol):
+    """A sink with work of its own between changes."""
+
+    async def maintain(self) -> None:
+        """Runs until cancelled, on the one worker that has the sink's turn."""
+
+
+@runtime_checkable
+class Chat(Sink, Protocol):
+    """A sink that people read: it takes only some changes, and a storm of them as one."""
+
+    events: frozenset[str]
+
+    def serves(self, job: str) -> bool: ...
+
+    async def send_digest(self, changes: Sequence[Change]) -> Outcome:
+        """Like `send`, for the latest changes of several incidents."""
+
+    async def amend(self, change: Change) -> Outcome:
+        """Quietly corrects what was said of an incident before a digest took it in."""

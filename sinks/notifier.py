@@ -1,152 +1,117 @@
-"""Carries changes from the outbox to the sinks, each sink at its own pace."""
+"""Builds the configured sinks, runs a courier for each, and checks them for `doctor`."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import msgspec
 from redis.asyncio import Redis
 
-from rankwatch.errors import FormatError, ServiceError
-from rankwatch.incidents import Change
+from rankwatch.errors import SettingsError
+from rankwatch.incidents import Change, Incident
 from rankwatch.settings import Settings
-from rankwatch.sinks import outbox
-from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sink
-from rankwatch.sinks.layout import DeliveryError
-from rankwatch.sinks.slack import SlackWebhook
-from rankwatch.text import printable
-from rankwatch.units import SECOND, counted, duration
+from rankwatch.sinks.alertmanager import AlertmanagerSink
+from rankwatch.sinks.courier import Courier, safely
+from rankwatch.sinks.delivery import Outcome, RetryAfter, Sent, Sink
+from rankwatch.sinks.slack.channels import SlackBot, slack_sinks
+from rankwatch.sinks.webhook import WebhookSink
 
-log = logging.getLogger(__name__)
+TEST_JOB = "rankwatch-test"
 
-T = TypeVar("T")
-
-STANDBY_POLL_S = 0.5
-FIRST_BACKOFF_S = 0.5
-LONGEST_BACKOFF_S = 15.0
-GIVE_UP_S = 6 * 3600
-
-_RELEASE_TIMEOUT_S = 1.0
+_LONGEST_CHECK_WAIT_S = 5
 
 
-def configured_sinks(settings: Settings) -> list[Sink]:
+def configured_sinks(client: Redis, settings: Settings) -> list[Sink]:
     """Raises SettingsError for a sink whose settings cannot work."""
-    return [SlackWebhook(settings.slack_webhook)] if settings.slack_webhook else []
+    return [sink for build in _builders(client, settings).values() for sink in build()]
 
 
 async def run_notifiers(
-    client: Redis, settings: Settings, sinks: Sequence[Sink] | None = None
+    client: Redis,
+    settings: Settings,
+    shared: Redis | None = None,
+    *,
+    sinks: Sequence[Sink] | None = None,
 ) -> None:
-    """Delivers announced changes until cancelled, whatever befalls Redis or a sink."""
+    """Delivers announced changes until cancelled, whatever befalls Redis or a sink.
+
+    `client` holds the outbox. Silences are read from `shared`, if given, and the alert log and
+    delivery errors go there.
+    """
     if sinks is None:
-        sinks = configured_sinks(settings)
+        sinks = configured_sinks(client, settings)
+    if settings.shadow and not sinks:
+        sinks = [_Nowhere()]
     async with asyncio.TaskGroup() as group:
         for sink in sinks:
-            group.create_task(_Notifier(client, settings, sink).run(), name=f"notify {sink.name}")
+            courier = Courier(client, client if shared is None else shared, settings, sink)
+            group.create_task(courier.run(), name=f"notify {sink.name}")
         await asyncio.Event().wait()
 
 
-class _TurnLostError(Exception):
-    """Another worker is sending to this sink."""
-
-
-class _Notifier:
-    """Sends one sink its changes in the outbox's order, while this worker has the turn."""
-
-    def __init__(self, client: Redis, settings: Settings, sink: Sink) -> None:
-        self._sink = sink
-        self._outbox = outbox.OutboxReader(client, settings, sink.name)
-        self._trouble: str | None = None
-
-    async def run(self) -> None:
+async def check_sinks(
+    client: Redis, settings: Settings, send_test: bool
+) -> list[tuple[str, str | None]]:
+    """Each sink's name, and its problem if it has one. A test alert ignores silences and shadow."""
+    broken: list[tuple[str, str | None]] = []
+    sinks: list[Sink] = []
+    for name, build in _builders(client, settings).items():
         try:
-            while True:
-                try:
-                    await self._lead()
-                except _TurnLostError:
-                    pass
-                except Exception as error:
-                    self._complain(f"alerts to {self._sink.name} are held up: {error}")
-                await asyncio.sleep(STANDBY_POLL_S)
-        finally:
-            # Spares the next worker the wait for the turn to lapse.
-            with suppress(ServiceError, TimeoutError):
-                await asyncio.wait_for(self._outbox.release(), _RELEASE_TIMEOUT_S)
+            sinks += build()
+        except SettingsError as error:
+            broken.append((name, str(error)))
+    problems = await asyncio.gather(*(_problem_of(sink, send_test) for sink in sinks))
+    return broken + [(sink.name, problem) for sink, problem in zip(sinks, problems, strict=True)]
 
-    async def _lead(self) -> None:
-        while True:
-            await self._hold()
-            for entry in await self._outbox.read():
-                await self._handle(entry)
-                # Dying here repeats the message; the reverse order would lose it.
-                self._outbox.finish(entry)
-            self._trouble = None
 
-    async def _hold(self) -> None:
-        if not await self._outbox.hold():
-            raise _TurnLostError
+def _builders(client: Redis, settings: Settings) -> dict[str, Callable[[], Sequence[Sink]]]:
+    builders: dict[str, Callable[[], Sequence[Sink]]] = {
+        "slack": lambda: slack_sinks(client, settings)
+    }
+    if settings.alertmanager:
+        builders["alertmanager"] = lambda: [AlertmanagerSink(client, settings)]
+    if settings.webhook:
+        builders["webhook"] = lambda: [WebhookSink(settings)]
+    return builders
 
-    async def _handle(self, entry: outbox.Entry) -> None:
-        if missed := self._outbox.missed_before(entry):
-            await self._give_up(f"the outbox dropped {counted(missed, 'change')} unread")
-        try:
-            change = self._outbox.change_of(entry)
-        except FormatError as error:
-            await self._give_up(str(error))
-            return
-        if change.announce:
-            await self._deliver(entry, change)
 
-    async def _deliver(self, entry: outbox.Entry, change: Change) -> None:
-        backoff, reason = FIRST_BACKOFF_S, "earlier alerts or an outage held it up"
-        while True:
-            await self._hold()
-            if self._outbox.is_done(entry):  # By a worker that had the turn while we were frozen.
-                return
-            if self._outbox.age_s(entry) > GIVE_UP_S:
-                await self._give_up(f"unsent for {duration(GIVE_UP_S * SECOND)}: {reason}", change)
-                return
-            outcome = await self._keeping_turn(self._send(change))
-            if isinstance(outcome, Refused):
-                await self._give_up(outcome.reason, change)
-            if not isinstance(outcome, RetryAfter):
-                return
-            reason = outcome.reason
-            self._complain(f"cannot send to {self._sink.name}, and will keep trying: {reason}")
-            await self._keeping_turn(asyncio.sleep(max(outcome.seconds, backoff)))
-            backoff = min(2 * backoff, LONGEST_BACKOFF_S)
+async def _problem_of(sink: Sink, send_test: bool) -> str | None:
+    attempts = [partial(sink.send, change) for change in _test_changes()] if send_test else []
+    for attempt in [sink.check_token, *attempts] if isinstance(sink, SlackBot) else attempts:
+        outcome = await safely(attempt)
+        if isinstance(outcome, RetryAfter) and 0 < outcome.seconds <= _LONGEST_CHECK_WAIT_S:
+            await asyncio.sleep(outcome.seconds)
+            outcome = await safely(attempt)
+        if isinstance(outcome, RetryAfter):
+            return f"{outcome.reason}; check its address and that this host can reach it"
+        if not isinstance(outcome, Sent):
+            return outcome.reason
+    return None
 
-    async def _send(self, change: Change) -> Outcome:
-        try:
-            return await self._sink.send(change)
-        except Exception as error:
-            # One change must not block those behind it. The error's text may hold a secret.
-            return Refused(f"internal error ({type(error).__name__}): please report it")
 
-    async def _keeping_turn(self, work: Awaitable[T]) -> T:
-        task = asyncio.ensure_future(work)
-        try:
-            while not (await asyncio.wait([task], timeout=outbox.RENEW_S))[0]:
-                # Breaking off a send because Redis is away would only repeat it later.
-                with suppress(ServiceError):
-                    await self._hold()
-            return task.result()
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
+def _test_changes() -> list[Change]:
+    """The test resolves at once, so that it leaves nothing firing."""
+    now_ns = time.time_ns()
+    opened = Incident(
+        id=f"test-{uuid.uuid4().hex[:12]}",
+        job=TEST_JOB,
+        attempt=0,
+        kind="test",
+        severity="warning",
+        started_ns=now_ns,
+        detected_ns=now_ns,
+        summary="This is a test from `rankwatch doctor --send-test`. No job is in trouble.",
+    )
+    resolved = msgspec.structs.replace(opened, resolved_ns=now_ns, outcome="recovered")
+    return [Change("open", opened, 1, True), Change("resolve", resolved, 2, True)]
 
-    async def _give_up(self, reason: str, change: Change | None = None) -> None:
-        error = DeliveryError(sink=self._sink.name, reason=reason, at_ns=time.time_ns())
-        if change:
-            error.job, error.incident = change.incident.job, change.incident.id
-            error.event = change.event
-        log.error("%s", printable(str(error)))
-        await self._outbox.record(error)
 
-    def _complain(self, trouble: str) -> None:
-        """Logs a lasting trouble once."""
-        if trouble != self._trouble:
-            log.warning("%s", printable(trouble))
-        self._trouble = trouble
+class _Nowhere:
+    """Lets shadow mode record alerts before any sink is set up."""
+
+    name = "none"
+
+    async def send(self, change: Change) -> Outcome:
+        return Sent()

@@ -17,8 +17,7 @@ RENEW_S = 1.0
 LOOK_BACK_S = 600
 """A new sink starts this far back: it hears what was queued during start-up, but no history."""
 
-_ERRORS_KEPT_MS = 86_400_000
-_ENTRIES_PER_READ = 32
+ENTRIES_PER_READ = 200
 
 # Moves the stored place up to the caller's, whether or not the turn is still the caller's: what
 # was sent was sent. That also restores the place after a wipe. A `turn_ms` of 0 ends the turn.
@@ -79,7 +78,7 @@ class OutboxReader:
         after = _spell(self._done[0])
         with service_errors(self._client):
             reply: Any = await self._client.xread(
-                {self._keys.outbox: after}, count=_ENTRIES_PER_READ, block=int(RENEW_S * 1000)
+                {self._keys.outbox: after}, count=ENTRIES_PER_READ, block=int(RENEW_S * 1000)
             )
         if not reply:
             return []
@@ -107,15 +106,6 @@ class OutboxReader:
     def finish(self, entry: Entry) -> None:
         """Moves our place past `entry`. Other workers learn of it at the next `hold`."""
         self._done = max(self._done, (entry.id, entry.number or self._done[1]))
-
-    async def record(self, error: layout.DeliveryError) -> None:
-        key = self._keys.delivery_errors
-        with service_errors(self._client):
-            async with self._client.pipeline() as pipe:
-                pipe.lpush(key, layout.encode(error))
-                pipe.ltrim(key, 0, layout.MAX_DELIVERY_ERRORS - 1)
-                pipe.pexpire(key, min(self._keys.retention_ms, _ERRORS_KEPT_MS))
-                await pipe.execute()
 
     async def _exchange(self, turn_s: float) -> bool:
         times = [int(turn_s * 1000), self._keys.retention_ms, LOOK_BACK_S * 1000]

@@ -1,0 +1,1 @@
+"""Alerts to Slack: by bot token or incoming webhook, routed by job."""

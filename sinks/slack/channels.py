@@ -1,0 +1,148 @@
+"""The sinks for Slack routes. Each route is a sink of its own, so none waits for another."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+from redis.asyncio import Redis
+
+from rankwatch.errors import FormatError, ServiceError
+from rankwatch.incidents import Change
+from rankwatch.settings import Settings
+from rankwatch.sinks.delivery import Chat, Outcome, Refused, Sent
+from rankwatch.sinks.ledger import Ledger
+from rankwatch.sinks.slack import message
+from rankwatch.sinks.slack.blocks import Payload
+from rankwatch.sinks.slack.routes import Route, bot_token, routes
+from rankwatch.sinks.slack.transport import Answer, WebApi, Webhook
+
+
+def slack_sinks(client: Redis, settings: Settings) -> list[Chat]:
+    """Raises SettingsError for settings that cannot work."""
+    return [
+        SlackBot(client, settings, route) if route.channel else SlackWebhook(settings, route)
+        for route in routes(settings)
+    ]
+
+
+class SlackWebhook:
+    """Implements `delivery.Chat`. A webhook cannot edit, so each change is a new message."""
+
+    events = frozenset({"open", "escalate", "resolve"})
+
+    def __init__(self, settings: Settings, route: Route) -> None:
+        self.name = route.name
+        self._route = route
+        self._public_url = settings.public_url
+        self._webhook = Webhook(route.webhook, route.webhook_setting)
+
+    def serves(self, job: str) -> bool:
+        return self._route.serves(job)
+
+    async def send(self, change: Change) -> Outcome:
+        payload = message.render(change, self._public_url, self._route.mention)
+        return (await self._webhook.post(payload)).outcome
+
+    async def send_digest(self, changes: Sequence[Change]) -> Outcome:
+        payload = message.render_digest(changes, self._public_url, self._route.mention)
+        return (await self._webhook.post(payload)).outcome
+
+    async def amend(self, change: Change) -> Outcome:
+        return Sent()
+
+
+class Thread(msgspec.Struct):
+    """Where an incident's message is."""
+
+    channel: str
+    """The ID from Slack's answer: `chat.update` does not take a name."""
+    ts: str
+    revision: int
+    """The last change that is fully shown."""
+
+
+class SlackBot:
+    """Implements `delivery.Chat`: one message for each incident, with a thread."""
+
+    events = frozenset({"open", "escalate", "update", "resolve"})
+
+    def __init__(self, client: Redis, settings: Settings, route: Route) -> None:
+        self.name = route.name
+        self._route = route
+        self._public_url = settings.public_url
+        self._api = WebApi(bot_token(settings), settings.slack_api_url)
+        self._threads = Ledger(client, settings, route.name, "threads", Thread)
+        self._unsaved: tuple[str, Thread] | None = None
+
+    def serves(self, job: str) -> bool:
+        return self._route.serves(job)
+
+    async def check_token(self) -> Outcome:
+        return (await self._api.call("auth.test", {})).outcome
+
+    async def send(self, change: Change) -> Outcome:
+        thread = await self._thread_of(change)
+        if thread is None:
+            return await self._start_thread(change)
+        if thread.revision == change.revision:  # By a worker that died before it could say so.
+            return Sent()
+        outcome = await self._edit(thread, change)
+        if isinstance(outcome, Refused):  # Deleted, too old to edit, or in a channel we have left.
+            return await self._start_thread(change)
+        if isinstance(outcome, Sent) and change.event != "update":
+            outcome = await self._reply(thread, change)
+        if isinstance(outcome, Sent):
+            await self._remember(change, thread.channel, thread.ts)
+        return outcome
+
+    async def send_digest(self, changes: Sequence[Change]) -> Outcome:
+        payload = message.render_digest(changes, self._public_url, self._route.mention)
+        return (await self._post(payload)).outcome
+
+    async def amend(self, change: Change) -> Outcome:
+        thread = await self._thread_of(change)
+        return await self._edit(thread, change) if thread else Sent()
+
+    async def _start_thread(self, change: Change) -> Outcome:
+        answer = await self._post(message.render(change, self._public_url, self._route.mention))
+        channel, ts = answer.data.get("channel"), answer.data.get("ts")
+        if isinstance(channel, str) and isinstance(ts, str):
+            await self._remember(change, channel, ts)
+        return answer.outcome
+
+    async def _edit(self, thread: Thread, change: Change) -> Outcome:
+        state = message.render_state(change, self._public_url)
+        # Unlike a post, an edit parses names in its text unless told not to.
+        edit = {"text": state["text"], "blocks": state["blocks"], "parse": "none"}
+        place = {"channel": thread.channel, "ts": thread.ts}
+        return (await self._api.call("chat.update", edit | place)).outcome
+
+    async def _reply(self, thread: Thread, change: Change) -> Outcome:
+        # Edits and replies notify nobody, so bad news is shown in the channel as well.
+        place = {
+            "channel": thread.channel,
+            "thread_ts": thread.ts,
+            "reply_broadcast": change.event != "resolve",
+        }
+        return (await self._post(message.render_reply(change, self._route.mention) | place)).outcome
+
+    async def _post(self, payload: Payload) -> Answer:
+        return await self._api.call("chat.postMessage", {"channel": self._route.channel} | payload)
+
+    async def _thread_of(self, change: Change) -> Thread | None:
+        await self._save()
+        try:
+            return await self._threads.get(change.incident.id)
+        except FormatError:  # A new message replaces the damaged entry.
+            return None
+
+    async def _remember(self, change: Change, channel: str, ts: str) -> None:
+        self._unsaved = change.incident.id, Thread(channel, ts, change.revision)
+        # The message is out, so a failure here must not repeat it. The next change saves it.
+        with suppress(ServiceError):
+            await self._save()
+
+    async def _save(self) -> None:
+        if self._unsaved:
+            await self._threads.put(*self._unsaved)
+            self._unsaved = None

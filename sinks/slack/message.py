@@ -1,0 +1,173 @@
+"""Incidents as Slack messages, for someone who has just been woken.
+
+The budgets keep each block within its own limit, and their sum well under the 13,000 characters
+that Slack refuses.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rankwatch.batches import UNKNOWN_HOST
+from rankwatch.incidents import Change, Incident
+from rankwatch.ranks import format_ranks, name_ranks
+from rankwatch.sinks.slack import blocks
+from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
+from rankwatch.units import counted, duration
+
+_FIELD_CHARS = 240
+_EVIDENCE_LINES = 6
+_DIGEST_LINES = 20
+_LISTED_NAMES = 3
+
+_MARKS = {"critical": "🔴", "warning": "🟠"}
+_LEADS = {"escalate": "Escalated", "update": "Updated", "resolve": "Resolved"}
+_OUTCOMES = {
+    "recovered": "The job recovered",
+    "restarted": "The job was restarted",
+    "stopped": "The job stopped",
+}
+
+
+def render(change: Change, public_url: str | None = None, mention: str = "") -> Payload:
+    """The whole incident, headed by what has just happened to it."""
+    return _whole(change.incident, change.event, public_url, mention if _is_urgent(change) else "")
+
+
+def render_state(change: Change, public_url: str | None) -> Payload:
+    """The whole incident as it now stands, to replace an earlier message."""
+    event = "resolve" if change.event == "resolve" else "open"
+    return _whole(change.incident, event, public_url, "")
+
+
+def render_reply(change: Change, mention: str) -> Payload:
+    """What has just happened, for the thread under the incident's message."""
+    incident = change.incident
+    title = _title(incident, _LEADS.get(change.event, "Reopened"))
+    lead = _ending(incident) if change.event == "resolve" else incident.summary or title
+    body = [blocks.paragraph(title), blocks.paragraph(lead)]
+    return blocks.payload(_text(title, lead), body, mention if _is_urgent(change) else "")
+
+
+def render_digest(changes: Sequence[Change], public_url: str | None, mention: str) -> Payload:
+    """One line for each incident, the worst first."""
+    ordered = sorted(changes, key=_worst_first)
+    still_open = [change.incident for change in ordered if change.event != "resolve"]
+    tally = Counter("resolved" if c.event == "resolve" else c.incident.severity for c in ordered)
+    jobs = {change.incident.job for change in changes}
+    mark = _MARKS.get(still_open[0].severity, "🔵") if still_open else "✅"
+    title = f"{mark} {counted(len(changes), 'incident')} in {counted(len(jobs), 'job')}"
+    lead = ", ".join(f"{count:,} {state}" for state, count in tally.items()) + "."
+    lead += _common_hosts(still_open)
+    rows = [_title(c.incident, _LEADS.get(c.event)) for c in ordered[:_DIGEST_LINES]]
+    if hidden := len(ordered) - len(rows):
+        rows.append(f"and {hidden:,} more in rankwatch status")
+    body = [blocks.header(title), blocks.paragraph(lead), *blocks.lines(rows)]
+    urgent = any(_is_urgent(change) for change in changes)
+    return blocks.payload(
+        _text(title, lead), [*body, *blocks.link(public_url)], mention if urgent else ""
+    )
+
+
+def headline(incident: Incident) -> str:
+    """Such as `🟠 Hang in llama-70b: rank 3 on node-1`; not yet escaped."""
+    return _title(incident, None)
+
+
+def details(incident: Incident) -> list[Block]:
+    advice = [blocks.paragraph(f"Next step: {incident.advice}")] if incident.advice else []
+    return [_facts(incident), *_evidence(incident), *advice]
+
+
+def _whole(incident: Incident, event: str, public_url: str | None, mention: str) -> Payload:
+    title = _title(incident, _LEADS.get(event))
+    if event == "resolve":
+        lead = _ending(incident)
+        rest = [blocks.paragraph(f"It was: {incident.summary}"), _facts(incident)]
+    else:
+        lead, rest = incident.summary or title, details(incident)
+    body = [blocks.header(title), blocks.paragraph(lead), *rest]
+    ending = [*blocks.link(public_url, incident.job), _footer(incident)]
+    return blocks.payload(_text(title, lead), [*body, *ending], mention)
+
+
+def _is_urgent(change: Change) -> bool:
+    return change.incident.severity == "critical" and change.event in ("open", "escalate")
+
+
+def _worst_first(change: Change) -> tuple[bool, bool, float]:
+    incident = change.incident
+    return change.event == "resolve", incident.severity != "critical", -incident.gpu_seconds_lost
+
+
+def _common_hosts(incidents: Sequence[Incident]) -> str:
+    """A storm often has one cause, and a host that many incidents name points to it."""
+    tally = Counter(host for incident in incidents for host in _known(incident.hosts))
+    common = [f"{short(host)} ({n:,})" for host, n in tally.most_common(_LISTED_NAMES) if n > 1]
+    return f" Hosts named most often: {', '.join(common)}." if common else ""
+
+
+def _text(title: str, lead: str) -> str:
+    return f"{fit(title, PARAGRAPH_CHARS)}. {fit(lead, PARAGRAPH_CHARS)}"
+
+
+def _title(incident: Incident, lead: str | None) -> str:
+    kind = incident.kind.replace("_", " ")
+    verdict = f"{lead}: {kind}" if lead else kind.capitalize()
+    mark = "✅" if lead == _LEADS["resolve"] else _MARKS.get(incident.severity, "🔵")
+    ranks = name_ranks(incident.culprits) if incident.culprits else ""
+    blamed = " on ".join(filter(None, [ranks, _names(_known(incident.hosts))]))
+    title = f"{mark} {verdict} in {short(incident.job)}"
+    return f"{title}: {blamed}" if blamed else title
+
+
+def _ending(incident: Incident) -> str:
+    ending = _OUTCOMES.get(incident.outcome or "", "The incident ended")
+    if incident.resolved_ns is None or incident.resolved_ns <= incident.started_ns:
+        return f"{ending}."
+    return f"{ending} after {duration(incident.resolved_ns - incident.started_ns)}."
+
+
+def _facts(incident: Incident) -> Block:
+    waiting = incident.waiting if incident.is_open else []
+    facts = {
+        "Job": incident.job,
+        "Rank": format_ranks(incident.culprits) or "none singled out",
+        "Host": _names(_known(incident.hosts)),
+        "Pod": _names(incident.pods),
+        "Namespace": incident.namespace,
+        "Device": _names(incident.devices),
+        "Waiting": counted(len(waiting), "rank") if waiting else "",
+        "Cost so far" if incident.is_open else "Cost": _cost(incident.gpu_seconds_lost),
+    }
+    fields = [fit(f"{label}: {fact}", _FIELD_CHARS) for label, fact in facts.items() if fact]
+    return {"type": "section", "fields": [blocks.plain(field) for field in fields]}
+
+
+def _cost(gpu_seconds: float) -> str:
+    if gpu_seconds >= 3600:
+        return f"{gpu_seconds / 3600:,.1f} GPU-hours"
+    if gpu_seconds >= 120:
+        return f"{gpu_seconds / 60:.1f} GPU-minutes"
+    return f"{gpu_seconds:.1f} GPU-seconds" if gpu_seconds > 0 else ""
+
+
+def _evidence(incident: Incident) -> list[Block]:
+    rows = [f"• {line}" for line in incident.evidence[:_EVIDENCE_LINES]]
+    if hidden := len(incident.evidence) - len(rows):
+        rows.append(f"• and {hidden:,} more in rankwatch status")
+    return blocks.lines(rows)
+
+
+def _footer(incident: Incident) -> Block:
+    text = f"{incident.severity} · attempt {incident.attempt} · incident {incident.id}"
+    return {"type": "context", "elements": [blocks.plain(fit(text, blocks.HEADER_CHARS))]}
+
+
+def _known(hosts: list[str]) -> list[str]:
+    return [host for host in hosts if host.strip() and host != UNKNOWN_HOST]
+
+
+def _names(names: list[str]) -> str:
+    listed = ", ".join(short(name) for name in names[:_LISTED_NAMES])
+    hidden = len(names) - _LISTED_NAMES
+    return f"{listed} and {hidden:,} more" if hidden > 0 else listed
