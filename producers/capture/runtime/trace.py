@@ -57,7 +57,7 @@ def as_ranges(ranks: Iterable[int]) -> list[int | list[int]]:
     return items
 
 
-def _line(kind: str, **values: Any) -> bytes:
+def _line(kind: str, /, **values: Any) -> bytes:
     return f"{{{fields(ev=kind, ts=time_ns(), **values)}}}\n".encode()
 
 
@@ -113,11 +113,11 @@ class Trace:
             self._write(line)
             self._header.append(line)
 
-    def record(self, kind: str, **values: Any) -> None:
+    def record(self, kind: str, /, **values: Any) -> None:
         with self.lock:
             self._write(_line(kind, **values))
 
-    def close(self, kind: str, **values: Any) -> None:
+    def close(self, kind: str, /, **values: Any) -> None:
         """Writes the last record."""
         with self.lock:
             self.record(kind, **values)
