@@ -1,0 +1,125 @@
+"""The logic for NCCL, against a stand-in."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from rankwatch.producers.capture.runtime import operators, session
+from rankwatch.producers.capture.runtime.calls import Calls, Operator
+from rankwatch.producers.capture.runtime.flights import DeviceClock, Flights
+from rankwatch.producers.capture.runtime.trace import Trace
+from tests.support.torch_jobs import only, records
+from tests.support.torch_stand_in import Tensor, Work, make_torch
+
+MS = 1_000_000
+
+
+class Rank:
+    def __init__(self, path):
+        self.path, torch = path, make_torch()
+        self.cuda, self.world = torch.cuda, torch.distributed.group.WORLD
+        self.trace = Trace(str(path), 2**20, {"rank": 0}, lambda path: None)
+        self.flights = Flights(self.trace, torch.cuda)
+        self.calls = Calls(self.trace, self.flights, torch)
+        operators.patch_batches(torch.distributed.ProcessGroup)
+        operators.patch_graphs(torch.cuda.CUDAGraph)
+
+    def call(self, work=None, operator="allreduce_"):
+        flight = self.calls.begin(Operator(operator, 1), ([Tensor()], self.world, 1), True)
+        if flight:
+            self.calls.returned(flight, work)
+        return flight
+
+    def ends(self):
+        self.flights.sweep()
+        assert self.trace.on
+        return [(end["id"], end.get("dur_ns")) for end in only(records(self.path), "E")]
+
+
+@pytest.fixture
+def rank(tmp_path, monkeypatch):
+    rank = Rank(tmp_path / "rank0.jsonl")
+    monkeypatch.setattr(session, "current", rank)
+    yield rank
+    rank.trace.release()
+
+
+def test_calls_end_on_the_device_and_heartbeats_can_tell_how_far_it_is(rank):
+    rank.call()
+    rank.call()
+    assert (rank.ends(), rank.flights.reached()) == ([], -1)
+    rank.cuda.run(100)
+    assert (rank.ends(), rank.flights.reached()) == ([], 0)
+    rank.cuda.run(7, 50, 3)
+    assert (rank.ends(), rank.flights.reached()) == ([(0, 7 * MS), (1, 3 * MS)], 1)
+
+
+def test_wait_ends_nothing_and_only_the_time_that_it_holds_the_stream_counts(rank):
+    work = Work()
+    assert rank.flights.wait(rank.call(work), work.wait) is True
+    assert not rank.flights.by_work, "the Work would keep its tensors alive"
+    rank.cuda.run(1, 40)
+    assert rank.ends() == []
+    rank.cuda.run(5)
+    assert rank.ends() == [(0, 5 * MS)]
+
+
+def test_a_work_that_is_awaited_in_cpp_ends_by_its_own_event(rank):
+    work = Work()
+    rank.call(work)
+    rank.cuda.run(1)
+    assert rank.ends() == []
+    work.completed = True
+    ((span, dur_ns),) = rank.ends()
+    assert (span, type(dur_ns)) == (0, int)
+
+
+def test_a_batch_ends_as_one_after_its_launch(rank):
+    rank.world._start_coalescing()
+    rank.call(operator="send")
+    rank.call(operator="recv_")
+    rank.cuda.run(1, 1)
+    assert rank.ends() == []
+    work = rank.world._end_coalescing(Work())
+    assert rank.ends() == []
+    work.completed = True
+    assert [span for span, _ in rank.ends()] == [0, 1]
+
+
+def test_a_graph_capture_is_left_alone_and_each_replay_is_opaque(rank):
+    rank.call()
+    rank.cuda.run(1, 2)
+    graph = rank.cuda.CUDAGraph()
+    graph.capture_begin()
+    assert rank.call() is None
+    assert rank.ends() == []
+    graph.capture_end()
+    graph.replay()
+    rank.call()
+    rank.cuda.run(1, 30)
+    assert rank.ends() == [(0, 2 * MS), (1, 30 * MS)]
+    begins = only(records(rank.path), "B")
+    assert [(b["cat"], b.get("seq")) for b in begins] == [
+        ("coll", 0),
+        ("opaque", None),
+        ("coll", 1),
+    ]
+
+
+def test_a_failed_gpu_fails_the_call_and_not_the_capture(rank):
+    def query():
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+    rank.call().start.query = query
+    assert rank.ends() == [(0, None)]
+    assert "ECC" in records(rank.path)[-1]["error"]
+
+
+def test_the_device_clock_keeps_the_earliest_sighting():
+    def event(at_ms):
+        return SimpleNamespace(at_ms=at_ms, elapsed_time=lambda later: later.at_ms - at_ms)
+
+    clock = DeviceClock()
+    sightings = [(0, 9), (100, 1), (200, 40), (150, 95)]
+    errors = [clock.place(event(at), (at + late) * MS) / MS - at for at, late in sightings]
+    assert errors == pytest.approx([9, 1, 1, 1], abs=0.05)

@@ -1,0 +1,31 @@
+"""Launching real PyTorch jobs, and reading what the capture wrote."""
+
+from functools import cache
+from pathlib import Path
+
+import orjson
+
+from scripts import fetch
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "train_ddp.py"
+PROGRAMS = ROOT / "tests" / "capture" / "programs"
+QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": ""}
+TIMEOUT_S = 150
+
+python = cache(fetch.torch_python)
+
+
+def torchrun(script, *args, ranks=4):
+    rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [python(), "-m", "torch.distributed.run", *rendezvous, "--nproc-per-node", ranks]
+    return [*launcher, script, *args]
+
+
+def records(path):
+    """The whole lines of a trace, which may still be growing."""
+    return [orjson.loads(line) for line in Path(path).read_bytes().split(b"\n")[:-1]]
+
+
+def only(trace, ev, **wanted):
+    return [record for record in trace if record["ev"] == ev and wanted.items() <= record.items()]

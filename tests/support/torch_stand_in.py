@@ -1,0 +1,92 @@
+"""Stands in for CUDA and NCCL, with a device that runs only when the test says so."""
+
+from types import SimpleNamespace
+
+
+class Cuda:
+    """One stream. It has no `synchronize`, so code that would block fails."""
+
+    def __init__(self):
+        self.queued = []
+        self.now_ms = 0.0
+        self.capturing = False
+        cuda = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                self.at_ms = None
+
+            def record(self, stream):
+                assert not cuda.capturing, "an event was recorded into a graph"
+                cuda.queued.append(self)
+
+            def query(self):
+                assert not cuda.capturing, "a query invalidated a graph capture"
+                return self.at_ms is not None
+
+            def elapsed_time(self, later):
+                return later.at_ms - self.at_ms
+
+        class CUDAGraph:
+            def capture_begin(self):
+                cuda.capturing = True
+
+            def capture_end(self):
+                cuda.capturing = False
+
+            def replay(self):
+                pass
+
+        self.Event, self.CUDAGraph = Event, CUDAGraph
+
+    def run(self, *gaps_ms):
+        """The device reaches the next events, each after its gap."""
+        for gap_ms in gaps_ms:
+            self.now_ms += gap_ms
+            self.queued.pop(0).at_ms = self.now_ms
+
+    def current_stream(self, device):
+        return None
+
+    def current_device(self):
+        return 0
+
+    def is_current_stream_capturing(self):
+        return self.capturing
+
+
+class Work:
+    completed = False
+
+    def is_completed(self):
+        return self.completed
+
+    def wait(self):
+        return True
+
+
+class Tensor:
+    is_sparse, nbytes, dtype, device = False, 64, "torch.bfloat16", SimpleNamespace(index=0)
+
+    def untyped_storage(self):
+        return SimpleNamespace(data_ptr=lambda: id(self))
+
+
+def make_torch():
+    class ProcessGroup:
+        group_name = "0"
+        unbox = staticmethod(lambda boxed: boxed)
+
+        def _start_coalescing(self):
+            pass
+
+        def _end_coalescing(self, work):
+            return work
+
+    distributed = SimpleNamespace(
+        ProcessGroup=ProcessGroup,
+        group=SimpleNamespace(WORLD=ProcessGroup()),
+        get_process_group_ranks=lambda group: [0, 1, 2, 3],
+        get_backend=lambda group: "nccl",
+    )
+    return SimpleNamespace(cuda=Cuda(), distributed=distributed)
