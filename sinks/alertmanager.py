@@ -22,6 +22,7 @@ from rankwatch.sinks import layout
 from rankwatch.sinks.connection import service_errors
 from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
 from rankwatch.sinks.endpoint import Endpoint, page_url, parse_url
+from rankwatch.sinks.queries import Queries
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ RESEND_S = 60
 VALID_S = 4 * RESEND_S
 """How long an alert fires after it was last sent."""
 REPEAT_ENDED_S = 300
+UNCONFIRMED_S = 600
+"""How long an alert fires for an incident that Redis no longer shows."""
 MAX_INCIDENTS = 10_000
 
 _VARIABLE = "RANKWATCH_ALERTMANAGER"
@@ -54,6 +57,7 @@ class _Record(msgspec.Struct):
     job: str
     incident: str
     alerts: list[_Alert] = []
+    confirmed_s: float = 0.0
     v: int = VERSION
 
     def show(self, incident: Incident, now_s: float) -> None:
@@ -62,10 +66,21 @@ class _Record(msgspec.Struct):
         for old in self.alerts:
             if old.labels == alert.labels and (old.ended_s is None or not incident.is_open):
                 alert.starts_s = old.starts_s
+        self.confirmed_s = now_s
         self.end(now_s)
         others = [old for old in self.alerts if old.labels != alert.labels]
         self.alerts = [*others, alert][-_MAX_ALERTS_PER_INCIDENT:]
         if not incident.is_open:
+            self.end(now_s)
+
+    def compare(self, stored: Incident | None, now_s: float) -> None:
+        """Follows the job's status, so that an alert ends even if its `resolve` never comes."""
+        if stored and stored.is_open:
+            self.confirmed_s = now_s
+            for alert in self.alerts:
+                if alert.ended_s is None and alert.labels == labels(stored):
+                    alert.annotations = annotations(stored)
+        elif stored or now_s - self.confirmed_s > UNCONFIRMED_S:
             self.end(now_s)
 
     def end(self, now_s: float) -> None:
@@ -85,6 +100,7 @@ class AlertmanagerSink:
     def __init__(self, client: Redis, settings: Settings) -> None:
         self._client = client
         self._settings = settings
+        self._queries = Queries(client, settings)
         self._key = f"{settings.prefix}:alertmanager"
         self._retention_ms = max(layout.Keys(settings).retention_ms, REPEAT_ENDED_S * 1000)
         addresses = (settings.alertmanager or "").replace(",", " ").split() or [""]
@@ -130,6 +146,7 @@ class AlertmanagerSink:
                 now_s = time.time()
                 records = await self._load(fields[start : start + _INCIDENTS_PER_POST])
                 for record in records.values():
+                    record.compare(await self._stored(record), now_s)
                     record.forget_ended(now_s - REPEAT_ENDED_S)
                 await self._save(records)
                 outcomes = await self._post(list(records.values()), replicas, now_s)
@@ -190,6 +207,14 @@ class AlertmanagerSink:
                 await self._client.hdel(self._key, field)
             return None
         return record if record.v <= VERSION else None  # A newer worker will repeat it.
+
+    async def _stored(self, record: _Record) -> Incident | None:
+        try:
+            job = await self._queries.job(record.job)
+        except FormatError:
+            return None
+        incidents = job.incidents if job else []
+        return next((each for each in incidents if each.id == record.incident), None)
 
     async def _is_full(self) -> bool:
         with service_errors(self._client):

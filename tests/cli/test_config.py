@@ -82,5 +82,41 @@ def test_secrets_stay_out_of_errors_and_reprs():
 
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
-    documented = set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE))
+    first_cells = re.findall(r"^\| (`[^|]+)\|", page, re.MULTILINE)
+    documented = set(re.findall(r"\w+", " ".join(first_cells)))
     assert documented == set(Settings.__struct_fields__) - set(Rules.__struct_fields__)
+
+
+def test_tables_come_from_the_file_or_as_json(toml):
+    path = toml('[[job_rules]]\njobs = "a*"\nstall_min_s = 30')
+    assert resolve({}, {}, path).rules_for("ab").stall_min_s == 30
+    environ = {
+        "RANKWATCH_JOB_RULES": '[{"jobs": "a*", "stall_min_s": 40}]',
+        "RANKWATCH_SLACK_ROUTES": '[{"jobs": "a*", "channel": "#a"}]',
+    }
+    settings = resolve({}, environ, path)
+    assert settings.rules_for("ab").stall_min_s == 40
+    assert settings.slack_routes[0].channel == "#a"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("SLACK_ROUTES", '[{"webhook": "https://s3cret"', "is not valid JSON at character"),
+        ("SLACK_ROUTES", '[{"webhook": "https://s3cret"}]', "table 1: .* field `jobs`"),
+        ("SLACK_ROUTES", '[{"jobs": "*", "https://s3cret": 1}]', "table 1: .*unknown field"),
+        ("SLACK_ROUTES", '[{"jobs": "*", "chanel": "s3cret"}]', "unknown field `chanel`"),
+        ("SLACK_ROUTES", '{"jobs": "s3cret"}', "Expected `array`"),
+        ("JOB_RULES", '[{"stall_min_s": 1}]', "table 1: `jobs` must be"),
+        (
+            "JOB_RULES",
+            '[{"jobs": "*"}, {"jobs": "*", "silence_s": "s3cret"}]',
+            "table 2: silence_s",
+        ),
+        ("JOB_RULES", '[{"jobs": "*", "webhook": "s3cret"}]', "unknown threshold webhook"),
+    ],
+)
+def test_a_wrong_table_is_located_and_not_quoted(name, value, message):
+    with pytest.raises(SettingsError, match=f"RANKWATCH_{name}.*{message}") as refusal:
+        resolve({}, {f"RANKWATCH_{name}": value}, None)
+    assert "s3cret" not in str(refusal.value)

@@ -1,0 +1,1 @@
+"""What `rankwatch doctor` looks at."""

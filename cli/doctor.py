@@ -1,0 +1,86 @@
+"""`rankwatch doctor`: checks an installation, and says what to fix."""
+
+import asyncio
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import orjson
+
+from rankwatch.cli import config, output
+from rankwatch.cli.checks import kafka, redis, sinks, traces
+from rankwatch.cli.checks.finding import Finding, failure
+from rankwatch.errors import SettingsError
+from rankwatch.settings import Settings
+from rankwatch.text import printable
+from rankwatch.units import counted
+
+_JSON_VERSION = 1
+_COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}
+
+
+@click.command("doctor")
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=Path)
+@click.option("--send-test", is_flag=True, help="Send a test alert to every sink.")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@output.interruptible()
+def command(paths: tuple[Path, ...], send_test: bool, as_json: bool) -> None:
+    """Check the settings, Kafka, Redis, the alert sinks, and the traces in each PATH.
+
+    Exits 2 for a wrong setting or path, and 3 for a service that cannot be used. Warnings, and
+    what is not configured, leave the exit code at 0.
+    """
+    if not paths and (folder := os.environ.get("RANKWATCH_TRACE_DIR")):
+        paths = (Path(folder),)
+    try:
+        settings = config.load()
+    except SettingsError as error:
+        findings = [failure("settings", error)]
+    else:
+        findings = asyncio.run(examine(settings, paths, send_test))
+    with output.reader_may_leave():
+        (_print_json if as_json else _print_text)(findings)
+    sys.exit(max(finding.exit_code for finding in findings))
+
+
+async def examine(settings: Settings, paths: Sequence[Path], send_test: bool) -> list[Finding]:
+    """All checks run at once, so that several outages take no longer than one."""
+    in_kafka, in_redis, alerts, folders = await asyncio.gather(
+        kafka.look(settings),
+        redis.look(settings),
+        sinks.look(settings, send_test),
+        asyncio.gather(*(traces.look(path, settings) for path in paths)),
+    )
+    findings = [Finding("settings", "ok", f"valid, with the prefix {settings.prefix}")]
+    if isinstance(in_kafka, Finding):
+        findings.append(in_kafka)
+    else:
+        findings += kafka.judge(in_kafka, settings, in_redis.partitions)
+    findings += [*in_redis.findings, *alerts, *(each for folder in folders for each in folder)]
+    if not paths:
+        findings.append(Finding("traces", "skipped", "no PATH was given"))
+    return findings
+
+
+def _print_text(findings: Sequence[Finding]) -> None:
+    width = max(len(printable(finding.check)) for finding in findings)
+    for finding in findings:
+        status = click.style(f"{finding.status:<7}", fg=_COLOURS[finding.status])
+        click.echo(f"{status}  {printable(finding.check):<{width}}  {printable(finding.detail)}")
+        if finding.fix:
+            click.echo(f"{'':<{width + 9}}  fix: {printable(finding.fix)}")
+    counts = Counter(finding.status for finding in findings)
+    click.echo(f"\n{counted(counts['failed'], 'failure')}, {counted(counts['warning'], 'warning')}")
+
+
+def _print_json(findings: Sequence[Finding]) -> None:
+    checks = [
+        {"check": f.check, "status": f.status, "detail": printable(f.detail), "fix": f.fix}
+        for f in findings
+    ]
+    healthy = not any(finding.exit_code for finding in findings)
+    document = {"v": _JSON_VERSION, "ok": healthy, "checks": checks}
+    sys.stdout.buffer.write(orjson.dumps(document) + b"\n")
