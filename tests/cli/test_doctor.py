@@ -51,6 +51,12 @@ def test_a_wrong_setting_is_a_finding():
     assert report.says("settings", "failed", "did you mean stall_min_s")
 
 
+def test_a_malformed_sink_is_a_wrong_setting_and_no_outage():
+    report = Report(alertmanager="no-scheme")
+    assert report.code == 2
+    assert report.says("alerts.alertmanager", "failed", "is not a URL")
+
+
 def test_every_outage_is_reported_without_its_secret(monkeypatch):
     monkeypatch.setattr(kafka_client, "_TIMEOUT_MS", 1000)
     nobody = f"127.0.0.1:{free_port()}"
