@@ -17,6 +17,7 @@ from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect, embedded
 from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.overrides import Overrides
 from rankwatch.sinks.store import RedisStore
 from rankwatch.sinks.web.server import listening
 from rankwatch.status import JobReport
@@ -45,13 +46,17 @@ async def watch(
             await once_reachable(shown.ping)
         if settings.listen:
             await stack.enter_async_context(listening(client, settings))
-        agents = LocalAgents(settings, _GuestStore(alerts, shown), Observers(on_change, on_reports))
+        overrides = Overrides(client, settings)
+        await overrides.refresh()
+        observers = Observers(on_change, on_reports)
+        agents = LocalAgents(settings, _GuestStore(alerts, shown), observers, overrides.rules_for)
         tailer = Tailer(paths, job=settings.job, origin=origin_of(settings))
         await first_to_end(
             agents.run(),
             _follow(tailer, scraper, agents, settings.poll_s),
             _scrape(scraper, agents),
-            run_notifiers(private, settings),
+            run_notifiers(private, settings, shared=client),
+            overrides.refresh_forever(),
         )
 
 

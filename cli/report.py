@@ -1,12 +1,14 @@
 """The report on one job, and the list of many, as `analyze` and `status` print them."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from rankwatch.cli.terminal import Screen, print_incident, text
 from rankwatch.incidents import SEVERITIES, Incident
+from rankwatch.sinks.brief import EXPLAINED, Brief, brief
 from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source, Transfers
 from rankwatch.units import counted, duration
 
@@ -14,7 +16,6 @@ MOST_RANKS = 16
 _MOST_OPERATIONS = 12
 _MOST_TRANSFERS = 12
 _MOST_RESOLVED = 10
-_RESOLVED_IN_FULL = 3
 _WIDEST_HOST = 16
 
 _JOB_STYLES = {
@@ -37,7 +38,7 @@ def print_reports(reports: Sequence[JobReport]) -> None:
     for report in reports:
         if len(reports) > 1:
             screen.blank()
-        print_job(screen, report.status, _notable(report.ranks), len(report.ranks))
+        print_job(screen, brief(report.status), _notable(report.ranks), len(report.ranks))
 
 
 def print_jobs(screen: Screen, jobs: Sequence[JobStatus]) -> None:
@@ -48,13 +49,14 @@ def print_jobs(screen: Screen, jobs: Sequence[JobStatus]) -> None:
     screen.table(("Job", "State", ">Ranks", ">Step", "Verdict"), rows)
 
 
-def print_job(screen: Screen, job: JobStatus, ranks: Sequence[RankStatus], total: int) -> None:
+def print_job(screen: Screen, cut: Brief, ranks: Sequence[RankStatus], total: int) -> None:
     """`ranks` are those worth showing, of `total`."""
+    job = cut.status
     screen.line(Text.assemble(text(f"Job {job.job}", "bold"), ": ", _state(job)))
     if not any(incident.summary == job.summary for incident in job.incidents if incident.is_open):
         screen.line(text(job.summary))
     screen.line(text(_facts(job), "dim"))
-    _print_incidents(screen, job.incidents)
+    _print_incidents(screen, job.incidents, cut.waits)
     _print_ranks(screen, ranks, total)
     by_host = {transfers.name for transfers in job.transfers}
     _print_operations(screen, [each for each in job.operations if each.name not in by_host])
@@ -90,18 +92,29 @@ def _facts(job: JobStatus) -> str:
     return ", ".join(facts)
 
 
-def _print_incidents(screen: Screen, incidents: Sequence[Incident]) -> None:
+def _print_incidents(
+    screen: Screen, incidents: Sequence[Incident], waits: Mapping[str, list[str]]
+) -> None:
     newest_first = incidents[::-1]
     current = [incident for incident in newest_first if incident.is_open]
     resolved = [incident for incident in newest_first if not incident.is_open]
     for incident in sorted(current, key=lambda i: -SEVERITIES.index(i.severity)):
         screen.blank()
-        print_incident(screen, incident)
+        _print_incident(screen, incident, waits[incident.id])
     for place, incident in enumerate(resolved[:_MOST_RESOLVED]):
-        if place <= _RESOLVED_IN_FULL:
+        if place <= EXPLAINED:
             screen.blank()
-        print_incident(screen, incident, details=place < _RESOLVED_IN_FULL)
-    _print_more(screen, len(resolved) - _MOST_RESOLVED, "earlier incident", "; --json lists them")
+        if place < EXPLAINED:
+            _print_incident(screen, incident, waits[incident.id])
+        else:
+            print_incident(screen, incident, details=False)
+    print_more(screen, len(resolved) - _MOST_RESOLVED, "earlier incident", "; --json lists them")
+
+
+def _print_incident(screen: Screen, incident: Incident, waits: list[str]) -> None:
+    print_incident(screen, replace(incident, advice=""))
+    screen.field("Waits", waits)
+    screen.field("Advice", [incident.advice])
 
 
 def _notable(ranks: Sequence[RankStatus]) -> list[RankStatus]:
@@ -132,7 +145,7 @@ def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> Non
     ]
     screen.blank()
     screen.table((">Rank", "Host", "State", ">Step", ">Own", ">Wait", ">Excess", "Doing"), rows)
-    _print_more(screen, total - len(ranks), "more rank")
+    print_more(screen, total - len(ranks), "more rank")
     if domain:
         screen.line(text(f"Host names end in {domain}", "dim"))
 
@@ -150,7 +163,7 @@ def _print_operations(screen: Screen, operations: Sequence[Operation]) -> None:
     rows = [_timings(operation) for operation in operations[:_MOST_OPERATIONS]]
     screen.blank()
     screen.table(("Operation", ">Count", ">Total", ">Mean", ">Longest"), rows)
-    _print_more(screen, len(operations) - len(rows), "more operation", "; --json lists them")
+    print_more(screen, len(operations) - len(rows), "more operation", "; --json lists them")
 
 
 def _print_transfers(screen: Screen, transfers: Sequence[Transfers]) -> None:
@@ -159,7 +172,7 @@ def _print_transfers(screen: Screen, transfers: Sequence[Transfers]) -> None:
     rows = [(text(each.host), *_timings(each)) for each in transfers[:_MOST_TRANSFERS]]
     screen.blank()
     screen.table(("Host", "Transfer", ">Count", ">Total", ">Mean", ">Longest"), rows)
-    _print_more(screen, len(transfers) - len(rows), "faster row", "; --json lists them")
+    print_more(screen, len(transfers) - len(rows), "faster row", "; --json lists them")
 
 
 def _timings(spans: Operation | Transfers) -> tuple[Text, ...]:
@@ -203,10 +216,10 @@ def _print_gaps(screen: Screen, job: JobStatus) -> None:
     for problem in job.problems:
         screen.unbroken(text(f"  {problem}"))
     if job.problems:
-        _print_more(screen, job.skipped_lines - len(job.problems), "more line")
+        print_more(screen, job.skipped_lines - len(job.problems), "more line")
 
 
-def _print_more(screen: Screen, hidden: int, noun: str, hint: str = "") -> None:
+def print_more(screen: Screen, hidden: int, noun: str, hint: str = "") -> None:
     if hidden > 0:
         screen.line(text(f"... and {counted(hidden, noun)}{hint}", "dim"))
 

@@ -2,21 +2,35 @@
 
 import asyncio
 import difflib
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import click
+from redis.asyncio import Redis
 
 from rankwatch.cli import config, output
-from rankwatch.errors import RankwatchError
+from rankwatch.cli.lifetime import run_until_signalled
+from rankwatch.errors import RankwatchError, ServiceError
 from rankwatch.settings import Settings
+from rankwatch.sinks import layout
+from rankwatch.sinks.alert_log import AlertRecord, recent_alerts
+from rankwatch.sinks.brief import Brief
 from rankwatch.sinks.connection import connect
-from rankwatch.sinks.queries import Queries
-from rankwatch.status import JobStatus
+from rankwatch.sinks.layout import DeliveryError
+from rankwatch.sinks.queries import Culprit, JobPage, Queries
+from rankwatch.sinks.silences import Silence, Silences
+from rankwatch.status import STATUS_VERSION, JobStatus, RankStatus
 from rankwatch.units import counted, duration, to_ns
 
 _LISTED_JOBS = 20
+_HOSTS_BELOW_JOBS = 5
+_LISTED_HOSTS = 50
+_SEARCHED_ALERTS = 100
+_SEARCHED_NAMES = 2000
 _PAGE = 200
+_REFRESH_S = 1
 _STALE_AFTER_NS = to_ns(60)
 _ENDED = ("finished", "stopped", "failed")
 
@@ -24,109 +38,192 @@ _ENDED = ("finished", "stopped", "failed")
 @click.command("status")
 @click.argument("job", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the jobs as JSON.")
+@click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
+@click.option("--hosts", is_flag=True, help="List the hosts that were culprits more than once.")
 @click.option(
     "--limit",
     metavar="N",
     type=click.IntRange(min=1),
-    help=f"List only the N most urgent jobs.  [default: {_LISTED_JOBS}; all with --json]",
+    help=f"List only the N most urgent jobs or hosts.  [default: {_LISTED_JOBS} jobs, or all with "
+    f"--json; {_LISTED_HOSTS} hosts]",
 )
 @click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
 @click.option("--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX].")
 @output.interruptible()
 def command(
-    job: str | None, as_json: bool, limit: int | None, redis: str | None, prefix: str | None
+    job: str | None,
+    as_json: bool,
+    watch: bool,
+    hosts: bool,
+    limit: int | None,
+    redis: str | None,
+    prefix: str | None,
 ) -> None:
     """Show the jobs that the workers know, most urgent first, or JOB in full."""
+    if hosts and job is not None:
+        raise RankwatchError("--hosts counts over all jobs: leave out the job's name")
     settings = config.load(redis=redis, prefix=prefix)
+    work = _run(_Question(settings, job, as_json, hosts, limit), watch)
     with output.reader_may_leave():
-        asyncio.run(_show(settings, job, as_json, limit))
+        if watch:
+            run_until_signalled(work)
+        else:
+            asyncio.run(work)
 
 
-async def _show(settings: Settings, name: str | None, as_json: bool, limit: int | None) -> None:
-    client = connect(settings)
+@dataclass(frozen=True, slots=True)
+class _Question:
+    settings: Settings
+    job: str | None
+    as_json: bool
+    hosts: bool
+    limit: int | None
+
+
+@dataclass(slots=True)
+class _Answer:
+    jobs: list[JobStatus] = field(default_factory=list)
+    total: int = 0
+    brief: Brief | None = None
+    ranks: list[RankStatus] = field(default_factory=list)
+    hosts: list[Culprit] = field(default_factory=list)
+    silences: list[Silence] = field(default_factory=list)
+    shadowed: list[AlertRecord] = field(default_factory=list)
+    undelivered: list[DeliveryError] = field(default_factory=list)
+
+
+async def _run(question: _Question, watch: bool) -> None:
+    client = connect(question.settings)
     try:
-        queries = Queries(client, settings)
-        if name is not None:
-            jobs, total = [await _find(queries, name)], 1
-        else:
-            jobs, total = await _list(queries, limit or (None if as_json else _LISTED_JOBS))
-        if as_json:
-            output.note_skips(jobs)
-            output.print_json(jobs)
-        elif name is not None:
-            await _print_job(queries, jobs[0])
-        else:
-            _print_list(jobs, total, settings.prefix)
-        _note_stale(jobs)
-        await _note_undelivered(queries, name)
+        answer = await _ask(client, question)
+        if watch:
+            await _follow(client, question, answer)
+            return
+        if question.as_json:
+            output.note_skips(answer.jobs)
+        _print(question, answer)
+        for note in _notes(answer):
+            output.note(note)
     finally:
         await client.aclose()
 
 
-async def _list(queries: Queries, limit: int | None) -> tuple[list[JobStatus], int]:
+async def _follow(client: Redis, question: _Question, answer: _Answer) -> None:
+    """An outage leaves the last answer in sight, and says so."""
+    from rankwatch.cli.redraw import redrawing
+
+    trouble: list[str] = []
+    with redrawing(plain=question.as_json) as show:
+        while True:
+            with show([*trouble, *_notes(answer)]):
+                _print(question, answer)
+            await asyncio.sleep(_REFRESH_S)
+            try:
+                answer, trouble = await _ask(client, question), []
+            except (ServiceError, _UnknownJobError) as error:
+                trouble = [f"not up to date: {error}"]
+
+
+async def _ask(client: Redis, question: _Question) -> _Answer:
+    settings, name = question.settings, question.job
+    queries, answer = Queries(client, settings), _Answer()
+    if question.hosts:
+        limit = min(question.limit or _LISTED_HOSTS, layout.MAX_STORED_JOBS)
+        return _Answer(hosts=await queries.repeat_culprits(limit))
+    if name is not None:
+        answer = await _ask_job(queries, name, question.as_json)
+    elif question.as_json:
+        answer.jobs, answer.total = await _list(queries.jobs, question.limit)
+    else:
+        answer.jobs, answer.total = await _list(queries.headlines, question.limit or _LISTED_JOBS)
+    if question.as_json or name is None:
+        limit = _LISTED_HOSTS if question.as_json else _HOSTS_BELOW_JOBS
+        answer.hosts = await queries.repeat_culprits(limit)
+    silences = await Silences(client, settings).active()
+    answer.silences = [silence for silence in silences if name is None or silence.matches(name)]
+    alerts = await recent_alerts(client, settings, _SEARCHED_ALERTS)
+    answer.shadowed = [a for a in alerts if a.outcome == "shadow" and name in (None, a.job)]
+    errors = await queries.delivery_errors()
+    answer.undelivered = [e for e in errors if name is None or e.job in (None, name)]
+    return answer
+
+
+async def _ask_job(queries: Queries, name: str, in_full: bool) -> _Answer:
+    if in_full and (job := await queries.job(name)):
+        return _Answer([job], 1)
+    if not in_full and (brief := await queries.brief(name)):
+        ranks = await queries.notable_ranks(name, layout.MAX_NOTABLE_RANKS)
+        return _Answer([brief.status], 1, brief, ranks)
+    jobs, _ = await _list(queries.headlines, _SEARCHED_NAMES)
+    names = [job.job for job in jobs]
+    close = difflib.get_close_matches(name, names) or [n for n in names if name in n][:3]
+    remedy = f"did you mean {' or '.join(close)}?" if close else "`rankwatch status` lists them"
+    raise _UnknownJobError(f"no job is named {name}: {remedy}")
+
+
+class _UnknownJobError(RankwatchError):
+    pass
+
+
+async def _list(
+    read: Callable[[int, int], Awaitable[JobPage]], limit: int | None
+) -> tuple[list[JobStatus], int]:
     """The most urgent jobs, and how many there are in all."""
     jobs: dict[str, JobStatus] = {}  # A job that changes state between pages may be on two.
     offset = 0
     while True:
         size = _PAGE if limit is None else min(_PAGE, limit - offset)
-        page = await queries.jobs(offset=offset, limit=size)
+        page = await read(offset, size)
         jobs.update((job.job, job) for job in page.items)
         offset += size
         if offset >= page.total or offset == limit:
             return list(jobs.values()), page.total
 
 
-async def _find(queries: Queries, name: str) -> JobStatus:
-    job = await queries.job(name)
-    if job is not None:
-        return job
-    jobs, _ = await _list(queries, None)
-    names = [job.job for job in jobs]
-    close = difflib.get_close_matches(name, names) or [n for n in names if name in n][:3]
-    remedy = f"did you mean {' or '.join(close)}?" if close else "`rankwatch status` lists them"
-    raise RankwatchError(f"no job is named {name}: {remedy}")
+def _print(question: _Question, answer: _Answer) -> None:
+    if not question.as_json:
+        _print_for_people(question, answer)
+        return
+    document: dict[str, object] = {"hosts": answer.hosts}
+    if not question.hosts:
+        document = {"jobs": answer.jobs, **document, "silences": answer.silences}
+    sys.stdout.buffer.write(layout.encode({"v": STATUS_VERSION, **document}) + b"\n")
 
 
-async def _print_job(queries: Queries, job: JobStatus) -> None:
-    from rankwatch.cli import report, terminal  # --json does without Rich.
+def _print_for_people(question: _Question, answer: _Answer) -> None:
+    from rankwatch.cli import overview, report, terminal  # --json does without Rich.
 
-    ranks = await queries.notable_ranks(job.job, report.MOST_RANKS)
-    report.print_job(terminal.Screen(), job, ranks, job.ranks_seen)
-
-
-def _print_list(jobs: Sequence[JobStatus], total: int, prefix: str) -> None:
-    from rankwatch.cli import report, terminal
-
-    screen = terminal.Screen()
-    if jobs:
-        report.print_jobs(screen, jobs)
-        screen.blank()
-        hidden = total - len(jobs)
-        more = f"{counted(hidden, 'more job')}: --limit {total} lists all. " if hidden > 0 else ""
-        hint = f"{more}`rankwatch status JOB` shows one in full."
+    screen, now_ns = terminal.Screen(), time.time_ns()
+    if question.hosts:
+        overview.print_hosts(screen, answer.hosts, now_ns)
+        return
+    if answer.brief:
+        ranks = answer.ranks[: report.MOST_RANKS]
+        report.print_job(screen, answer.brief, ranks, answer.brief.status.ranks_seen)
     else:
-        hint = (
-            f"No jobs under the prefix {prefix}. One appears once `rankwatch tail` publishes "
-            "its traces and a `rankwatch worker` runs."
+        overview.print_list(screen, answer.jobs, answer.total, question.settings.prefix)
+    if answer.hosts:
+        screen.blank()
+        overview.print_hosts(screen, answer.hosts, now_ns)
+    overview.print_silences(screen, answer.silences, now_ns)
+    overview.print_shadowed(screen, answer.shadowed, now_ns)
+
+
+def _notes(answer: _Answer) -> Iterator[str]:
+    yield from _stale(answer.jobs)
+    # An alert that was given up leaves its channel silent, so this is where people learn of it.
+    for sink in sorted({error.sink for error in answer.undelivered}):
+        lost = [error for error in answer.undelivered if error.sink == sink]
+        age = duration(max(time.time_ns() - lost[0].at_ns, 0))
+        yield (
+            f"{counted(len(lost), 'alert')} to {sink} not delivered, the last {age} ago: "
+            f"{lost[0].reason}"
         )
-    screen.line(terminal.text(hint))
 
 
-def _note_stale(jobs: Sequence[JobStatus]) -> None:
+def _stale(jobs: Sequence[JobStatus]) -> Iterator[str]:
     """With every worker dead, Redis goes on saying `running`."""
     updates = [job.updated_ns for job in jobs if job.state not in _ENDED and job.updated_ns]
     age_ns = time.time_ns() - max(updates) if updates else 0
     if age_ns > _STALE_AFTER_NS:
-        output.note(f"this state is {duration(age_ns)} old: check that a worker is running")
-
-
-async def _note_undelivered(queries: Queries, name: str | None) -> None:
-    """An alert that was given up leaves its channel silent, so this is where people learn of it."""
-    errors = [e for e in await queries.delivery_errors() if name is None or e.job in (None, name)]
-    for sink in sorted({error.sink for error in errors}):
-        lost = [error for error in errors if error.sink == sink]
-        age = duration(max(time.time_ns() - lost[0].at_ns, 0))
-        output.note(
-            f"{counted(len(lost), 'alert')} to {sink} not delivered, the last {age} ago: "
-            f"{lost[0].reason}"
-        )
+        yield f"this state is {duration(age_ns)} old: check that a worker is running"

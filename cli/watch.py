@@ -37,7 +37,7 @@ def command(
     """Follow trace files and judge them live, in one process.
 
     Needs no service. With RANKWATCH_SLACK_WEBHOOK it sends alerts, and with RANKWATCH_REDIS
-    `rankwatch status` shows its jobs.
+    `rankwatch status` shows its jobs. With --listen it serves the live page itself.
     """
     settings = config.load(job=job, node=node, listen=listen, scrape=scrape or None)
     require_input(paths, settings)

@@ -13,6 +13,8 @@ from rankwatch.ranks import name_ranks
 from rankwatch.status import JobStatus
 from rankwatch.units import counted
 
+EXPLAINED = 3
+"""How many resolved incidents keep their details, as all open ones do."""
 _MOST_LINKS = 8
 _MOST_NAMES = 8
 
@@ -25,9 +27,8 @@ class Brief(msgspec.Struct):
     """Each incident's chain as lines of text, by the incident's id."""
 
 
-def brief(job: JobStatus, explained: int = 3) -> Brief:
-    """Keeps the details of the open incidents, and of the last `explained` resolved ones."""
-    recent = [incident.id for incident in job.incidents if not incident.is_open][-explained:]
+def brief(job: JobStatus) -> Brief:
+    recent = [incident.id for incident in job.incidents if not incident.is_open][-EXPLAINED:]
     kept = {i.id: i for i in job.incidents if i.is_open or i.id in recent}
     incidents = [_explained(i) if i.id in kept else _bare(i) for i in job.incidents]
     waits = {name: chain_lines(incident.chain) for name, incident in kept.items()}

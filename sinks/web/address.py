@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rankwatch.errors import SettingsError
 
-DEFAULT_LISTEN = "127.0.0.1:8750"
+DEFAULT_LISTEN = "127.0.0.1:8080"
 
 _FORM = re.compile(r"(?:(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]*)):)?(?P<port>[0-9]{1,5})")
 
@@ -23,7 +23,7 @@ class Address:
         if not found or int(found["port"]) > 65535:
             raise SettingsError(
                 f"cannot listen on {listen!r}: write --listen or RANKWATCH_LISTEN as HOST:PORT, "
-                f"such as {DEFAULT_LISTEN}, 0.0.0.0:8750 or [::1]:8750"
+                f"such as {DEFAULT_LISTEN}, 0.0.0.0:8080 or [::1]:8080"
             )
         return cls(found["v6"] or found["host"] or "127.0.0.1", int(found["port"]))
 

@@ -9,8 +9,10 @@ from redis.asyncio import Redis
 
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
+from rankwatch.sinks.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.history import History
 from rankwatch.sinks.queries import Culprit, Queries
+from rankwatch.sinks.silences import Silence, Silences
 from rankwatch.sinks.web.replies import RefusedError, Reply
 from rankwatch.status import JOB_STATES, JobStatus, RankStatus
 
@@ -33,6 +35,14 @@ class Incidents(Reply, kw_only=True):
 
 class Hosts(Reply, kw_only=True):
     hosts: list[Culprit]
+
+
+class ActiveSilences(Reply, kw_only=True):
+    silences: list[Silence]
+
+
+class Alerts(Reply, kw_only=True):
+    alerts: list[AlertRecord]
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +125,14 @@ class Api:
         """The hosts that two or more incidents named, most incidents first."""
         return Hosts(hosts=await self._queries.repeat_culprits(limit))
 
+    async def silences(self) -> ActiveSilences:
+        """The silences in force, the one that ends soonest first."""
+        return ActiveSilences(silences=await Silences(self._client, self._settings).active())
+
+    async def alerts(self, limit: int) -> Alerts:
+        """What became of the latest alerts at each sink, newest first."""
+        return Alerts(alerts=await recent_alerts(self._client, self._settings, limit))
+
     async def _require(self, job: str) -> None:
         if not await self._queries.exists(job):
             raise _unknown(job)
@@ -146,4 +164,6 @@ ROUTES = (
     Route("/api/v1/jobs/{job}/incidents", Api.job_incidents, (_OFFSET, _LIMIT)),
     Route("/api/v1/incidents", Api.incidents, (_OFFSET, _LIMIT)),
     Route("/api/v1/hosts", Api.hosts, (_LIMIT,)),
+    Route("/api/v1/silences", Api.silences),
+    Route("/api/v1/alerts", Api.alerts, (_LIMIT,)),
 )

@@ -13,6 +13,7 @@ from redis.asyncio import Redis
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.slash import answer_command
 from rankwatch.sinks.web import guards, metrics, openapi
 from rankwatch.sinks.web.address import DEFAULT_LISTEN, Address
 from rankwatch.sinks.web.api import ROUTES, Api, Route
@@ -106,8 +107,6 @@ class _Site:
         return json_reply(openapi.document())
 
     async def slack_command(self, request: web.Request) -> web.Response:
-        from rankwatch.sinks.slash import answer_command
-
         body = await request.read()
         status, answer = await answer_command(self._queries, self._settings, request.headers, body)
         return json_reply(answer, status)

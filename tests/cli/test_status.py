@@ -1,4 +1,8 @@
 import asyncio
+import os
+import pty
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -11,10 +15,15 @@ import redis
 
 from rankwatch.settings import Settings
 from rankwatch.sinks import layout
+from rankwatch.sinks.alert_log import AlertLog
 from rankwatch.sinks.connection import connect
+from rankwatch.sinks.silences import Silences
 from rankwatch.sinks.store import RedisStore
 from rankwatch.units import SECOND
+from scripts.localservices import Redis
+from tests.sinks.samples import change
 from tests.support.hung_job import HANG, report
+from tests.support.processes import wait_until
 
 
 def run(*args):
@@ -42,7 +51,12 @@ def publish(settings, *reports):
 
 
 def test_no_jobs_is_no_error(status):
-    assert orjson.loads(status("--json").stdout) == {"v": 1, "jobs": []}
+    assert orjson.loads(status("--json").stdout) == {
+        "v": 1,
+        "jobs": [],
+        "hosts": [],
+        "silences": [],
+    }
     result = status()
     assert (result.returncode, result.stdout[:7]) == (0, "No jobs")
 
@@ -67,6 +81,7 @@ def test_one_job_is_shown_in_full(settings, status):
     assert HANG.summary in text
     assert "Doing 999 node-1 culprit" in text
     assert "984 more ranks" in text
+    assert "Waits ranks 0-2 wait in all_reduce #137 for rank 3 Advice" in text
 
 
 def test_an_unknown_job_is_exit_2_with_close_names(settings, status):
@@ -86,6 +101,80 @@ def test_stale_state_and_lost_alerts_are_told_on_stderr(settings, status):
     stale, lost = result.stderr.splitlines()
     assert "check that a worker is running" in stale
     assert "1 alert to slack not delivered" in lost and "channel_is_archived" in lost
+
+
+def test_repeat_culprits_silences_and_shadowed_alerts_are_shown(settings, status):
+    async def write():
+        async with connect(settings) as client:
+            await Silences(client, settings).add("lla*", 7300, "[b]known")
+            for sink in ("slack", "webhook"):
+                await AlertLog(client, settings, sink).record([change(job="other")], "shadow")
+            await AlertLog(client, settings, "slack").record([change(job="loud")], "sent")
+
+    assert status("--hosts").stdout.startswith("No host")
+    asyncio.run(write())
+    elsewhere = msgspec.structs.replace(HANG, job="other")
+    publish(settings, report(), report(job="other", incidents=[elsewhere]))
+    text = " ".join(status().stdout.split())
+    assert "Repeat culprit Incidents Jobs Last node-1 2 2" in text
+    assert "lla* 2.0 h [b]known" in text
+    assert text.count("other open") == 1 and "loud" not in text
+    other = status("other").stdout
+    assert "shadow mode" in other and "Silenced" not in other
+    hosts = [{"host": "node-1", "incidents": 2, "jobs": 2, "last_ns": HANG.detected_ns}]
+    assert orjson.loads(status("--hosts", "--json").stdout) == {"v": 1, "hosts": hosts}
+    document = orjson.loads(status("--json").stdout)
+    assert (document["hosts"], document["silences"][0]["jobs"]) == (hosts, "lla*")
+
+
+def test_watch_prints_each_change_in_a_pipe_and_outlasts_an_outage(spawn):
+    with Redis() as server:
+        settings = Settings(redis=server.url)
+        watch = spawn("status", "--watch", "--json", "--redis", server.url)
+        wait_until(lambda: watch.out, what="the first line")
+        server.stop()
+        wait_until(lambda: "not up to date" in watch.err, what="the warning")
+        server.start()
+        publish(settings, report())
+        wait_until(lambda: "hung" in watch.out, what="the hang")
+        assert watch.stop() == 0
+    assert [len(orjson.loads(line)["jobs"]) for line in watch.out.splitlines()] == [0, 1]
+
+
+def test_watch_redraws_a_terminal_and_gives_it_back(settings):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "rankwatch", "status", "--watch", "--redis", settings.redis]
+    env = {**os.environ, "TERM": "xterm", "RANKWATCH_PREFIX": settings.prefix}
+    seen = bytearray()
+
+    def shows(words):
+        while select.select([ours], [], [], 0)[0]:
+            seen.extend(os.read(ours, 65536))
+        return words in seen
+
+    watch = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=theirs, env=env)
+    try:
+        wait_until(lambda: shows(b"No jobs"), what="the first frame")
+        publish(settings, report(job="a\x1b]0;title\x07"))
+        wait_until(lambda: shows(b"hung"), what="the hang")
+        watch.send_signal(signal.SIGINT)
+        wait_until(lambda: shows(b"\x1b[?1049l"), what="the usual screen")
+        assert watch.wait(60) == 0
+        assert b"\x1b]0;" not in seen
+    finally:
+        watch.kill()
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_status_never_walks_the_keys(redis_server, settings):
+    publish(settings, report(), report(job="other"))
+    with redis.Redis.from_url(redis_server.url) as client:
+        user = {"commands": ["+@all", "-keys", "-scan"], "keys": ["*"], "passwords": ["+pw"]}
+        client.acl_setuser(settings.prefix, enabled=True, **user)
+    url = redis_server.url.replace("//", f"//{settings.prefix}:pw@")
+    for args in ([], ["llama"], ["--json"], ["--hosts"]):
+        assert run("--redis", url, "--prefix", settings.prefix, *args).returncode == 0
 
 
 def test_an_absent_redis_is_one_line_and_exit_3():

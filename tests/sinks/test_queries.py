@@ -3,7 +3,7 @@ import re
 import pytest
 
 from rankwatch.errors import FormatError
-from rankwatch.sinks.queries import Page
+from rankwatch.sinks.queries import JobPage, Page
 from rankwatch.status import JOB_STATES, RankStatus
 from tests.sinks.samples import change, report, until
 
@@ -21,7 +21,13 @@ def test_jobs_come_most_urgent_first_in_pages(on_redis):
         order = [(JOB_STATES.index(job.state), job.job) for page in pages for job in page.items]
         assert order == sorted(set(order))
         assert order[0] == (0, "job-008")
-        assert await redis.queries.jobs(limit=0) == Page([], 120)
+        states = dict.fromkeys(JOB_STATES, 15) | {"hung": 14, "finished": 16}
+        assert await redis.queries.jobs(limit=0) == JobPage([], 120, states)
+        for state in JOB_STATES:
+            wanted = [job for page in pages for job in page.items if job.state == state]
+            for offset, limit in [(0, 50), (3, 4), (13, 9), (40, 5), (0, 0)]:
+                page = await redis.queries.jobs(offset, limit, state)
+                assert page == JobPage(wanted[offset : offset + limit], len(wanted), states)
 
     on_redis(scenario)
 
@@ -46,7 +52,7 @@ def test_an_unknown_job_is_empty(on_redis):
         assert await redis.queries.job("\udcff") is None
         assert await redis.queries.ranks("nope") == Page([], 0)
         assert await redis.queries.notable_ranks("nope", 5) == []
-        assert await redis.queries.jobs() == Page([], 0)
+        assert await redis.queries.jobs() == JobPage([], 0, dict.fromkeys(JOB_STATES, 0))
         assert await redis.queries.delivery_errors() == []
 
     on_redis(scenario)
@@ -85,7 +91,8 @@ def test_an_expired_job_leaves_the_list_without_a_worker(on_redis):
             return await redis.queries.job("old") is None
 
         await until(gone)
-        assert await redis.queries.jobs(limit=1) == Page([report("new").status], 1)
+        page = await redis.queries.jobs(limit=1)
+        assert (page.items, page.total, page.states["hung"]) == ([report("new").status], 1, 0)
 
     on_redis(scenario)
 

@@ -1,0 +1,135 @@
+"""What the store keeps beside the jobs: incidents, repeat culprits, history and workers."""
+
+from msgspec.structs import replace
+
+from rankwatch.incidents import Wait
+from rankwatch.sinks import history, layout
+from rankwatch.sinks.queries import Culprit, Page
+from rankwatch.units import SECOND
+from tests.sinks.samples import change, report
+
+
+def troubled(job, *incidents, **fields):
+    """A report with an incident for each mapping of fields."""
+    result = report(job, "hung", **fields)
+    result.status.incidents = [
+        change(**{"id": f"i-{n}", "job": job} | each).incident for n, each in enumerate(incidents)
+    ]
+    return result
+
+
+async def publish(redis, *reports):
+    await (await redis.store.claim("detect", 0)).publish(reports)
+
+
+def test_incidents_of_all_jobs_come_newest_first_in_their_last_form(on_redis):
+    async def scenario(redis):
+        a = troubled("a", {"detected_ns": SECOND}, {"detected_ns": 3 * SECOND})
+        b = troubled("b", {"detected_ns": 2 * SECOND})
+        await publish(redis, a, b)
+        b.status.incidents[0].resolved_ns = 9 * SECOND
+        await publish(redis, b)
+        expected = [a.status.incidents[1], b.status.incidents[0], a.status.incidents[0]]
+        for offset, limit in [(0, 50), (1, 1), (0, 0), (10**12, 5)]:
+            page = await redis.queries.incidents(offset, limit)
+            assert page == Page(expected[offset : offset + limit], 3)
+
+        await redis.wipe()
+        await publish(redis, b)
+        assert await redis.queries.incidents() == Page(b.status.incidents, 1)
+
+    on_redis(scenario)
+
+
+def test_a_host_is_counted_once_per_incident_by_its_final_hosts_and_never_for_info(on_redis):
+    async def scenario(redis):
+        odd = "gpu 7:a/é"
+        a = troubled("a", {"hosts": [odd]}, {"hosts": [odd, "n2"], "detected_ns": 7 * SECOND})
+        b = troubled("", {"hosts": ["n2"]}, {"hosts": ["n2", odd], "severity": "info"})
+        everyone = troubled("c", {"hosts": [f"n{n}" for n in range(100)]})
+        for _ in range(3):
+            await publish(redis, a, b, everyone)
+        assert await redis.queries.repeat_culprits() == [
+            Culprit("n2", 2, 2, 7 * SECOND),
+            Culprit(odd, 2, 1, 7 * SECOND),
+        ]
+        b.status.incidents[0].hosts = [odd]
+        await publish(redis, b)
+        assert await redis.queries.repeat_culprits() == [Culprit(odd, 3, 2, 7 * SECOND)]
+        for key in await redis.all_keys():
+            assert await redis.client.pttl(key) > 0
+
+    on_redis(scenario)
+
+
+def test_forgotten_incidents_no_longer_count(on_redis, monkeypatch):
+    monkeypatch.setattr(layout, "MAX_STORED_INCIDENTS", 3)
+
+    async def scenario(redis):
+        await publish(redis, *(troubled(f"j{n}", {"detected_ns": n * SECOND}) for n in range(5)))
+        assert [i.job for i in (await redis.queries.incidents()).items] == ["j4", "j3", "j2"]
+        await redis.client.zadd(redis.keys.incident_expiry, {"j4:i-0": 1})
+        await publish(redis)
+        assert await redis.queries.repeat_culprits() == [Culprit("node-1", 2, 2, 3 * SECOND)]
+        assert len(await redis.client.keys(f"{redis.keys.incident_stem}*")) == 2
+
+    on_redis(scenario)
+
+
+def test_history_gains_a_column_per_interval_whoever_publishes(on_redis, monkeypatch):
+    monkeypatch.setattr(history, "MAX_COLUMNS", 3)
+
+    async def scenario(redis):
+        job = report()
+        for half in range(10):
+            job.status.updated_ns = half * history.COLUMN_NS // 2
+            await publish(redis, job)
+        columns = (await redis.queries.history("llama-70b")).columns
+        assert [column.time_ns / history.COLUMN_NS for column in columns] == [2, 3, 4]
+        assert columns[-1] == replace(history.sample(job), time_ns=columns[-1].time_ns)
+
+    on_redis(scenario)
+
+
+def test_what_status_reads_does_not_grow_with_the_job(on_redis):
+    async def size(redis, world):
+        waiting = list(range(1, world))
+        hang = {
+            "waiting": waiting,
+            "hosts": [f"node-{n}" for n in range(world // 8)],
+            "chain": [Wait(waiting, "all_reduce #7", [0])] * (world // 1024 + 1),
+        }
+        await publish(redis, troubled("a", hang))
+        fields = await redis.client.hmget(redis.keys.job("a"), ["brief", "headline"])
+        return sum(map(len, fields))
+
+    async def scenario(redis):
+        assert await size(redis, 8) + 1000 > await size(redis, 16_384)
+        brief = await redis.queries.brief("a")
+        assert brief.waits["i-0"][:2] == [
+            "ranks 1-16383 wait in all_reduce #7 for rank 0",
+            "... 9 more links ...",
+        ]
+        assert brief.status.incidents[0].hosts[-1] == "node-7 and 2,040 more"
+
+        await redis.client.hdel(redis.keys.job("a"), "brief", "headline")  # An older worker.
+        assert await redis.queries.brief("a") == brief
+        assert [job.job for job in (await redis.queries.headlines()).items] == ["a"]
+
+    on_redis(scenario)
+
+
+def test_a_worker_that_stops_reporting_is_no_longer_alive(on_redis):
+    async def scenario(redis):
+        assert (await redis.queries.workers()).last_seen_ns is None
+        await redis.store.report_health("a:1", {"messages": 5}, True)
+        (alive,) = (await redis.queries.workers()).alive
+        assert (alive.worker, alive.counters, alive.kafka_heard) == ("a:1", {"messages": 5}, True)
+
+        await redis.client.zadd(redis.keys.workers, {"a:1": 1000})
+        workers = await redis.queries.workers()
+        assert (workers.alive, workers.last_seen_ns) == ([], SECOND)
+        await redis.store.report_health("b:1", {}, False)
+        assert await redis.client.hkeys(redis.keys.worker_health) == [b"b:1"]
+
+    on_redis(scenario)

@@ -1,0 +1,66 @@
+import subprocess
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from rankwatch.sinks.web import metrics
+from rankwatch.streams.agents.health import Health
+from scripts import fetch
+from tests.support.hung_job import HANG, RESOLVED, report
+
+HOSTILE = 'a"} 1\n# \\ 名'
+
+
+async def scrape(site):
+    """The text, and each sample's value by its name and label values."""
+    text = await (await site.ask("/metrics")).text()
+    return text, {
+        (sample.name.removeprefix("rankwatch_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def test_promtool_accepts_the_metrics(on_site):
+    promtool = fetch.program("promtool", conda="prometheus", apt="prometheus")
+
+    async def scenario(site):
+        empty, samples = await scrape(site)
+        assert samples["workers",] == 0
+
+        again = msgspec.structs.replace(HANG, id="2")
+        await site.publish(report(job=HOSTILE, incidents=[RESOLVED, again], step_ns=10**8))
+        counters = msgspec.structs.asdict(Health(messages=7))
+        await site.store.report_health("w:1", counters, counters.pop("kafka_heard"))
+        full, samples = await scrape(site)
+        assert samples["workers",] == samples["jobs", "hung"] == 1
+        assert samples["worker_messages_total", "w:1"] == 7
+        assert samples["job_open_incidents", "hang", "warning", HOSTILE] == 1
+        assert samples["job_gpu_lost_seconds", HOSTILE] == HANG.gpu_seconds_lost
+        assert samples["job_step_seconds", HOSTILE] == 0.1
+        assert samples["host_incidents", "node-1"] == 2
+        for text in (empty, full):
+            result = subprocess.run(
+                [promtool, "check", "metrics"], input=text.encode(), capture_output=True
+            )
+            assert (result.returncode, result.stderr) == (0, b"")
+
+    on_site(scenario)
+
+
+def test_only_the_most_urgent_jobs_get_series_and_ranks_get_none(on_site, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_JOBS", 2)
+
+    def quiet(*names):
+        return [report(job=name, state="running", incidents=[]) for name in names]
+
+    async def scenario(site):
+        await site.publish(report(), *quiet("a"))
+        _, before = await scrape(site)
+        await site.publish(report(world=4096), *quiet("b", "c", "d"))
+        _, after = await scrape(site)
+        assert after.keys() == before.keys()
+        assert (after["jobs", "running"], after["jobs_omitted",]) == (4, 3)
+        assert after["job_state", "hung", "llama"] == 1
+
+    on_site(scenario)
