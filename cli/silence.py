@@ -12,9 +12,10 @@ import orjson
 from rankwatch.cli import config, output
 from rankwatch.errors import RankwatchError
 from rankwatch.settings import Settings
+from rankwatch.sinks.alert_log import MAX_RECORDS, recent_alerts
 from rankwatch.sinks.connection import connect
 from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.silences import Silence, Silences
+from rankwatch.sinks.silences import Silence, Silences, matches
 from rankwatch.status import STATUS_VERSION
 from rankwatch.text import printable
 from rankwatch.units import SECOND, duration
@@ -29,7 +30,8 @@ _PART = re.compile(r"(\d+(?:\.\d+)?)([smhdw])")
 @click.option("--reason", metavar="TEXT", help="Why, for whoever lists the silences.")
 @click.option("--lift", is_flag=True, help="End the silence of JOB now.")
 @click.option("--list", "listing", is_flag=True, help="List the silences; the default without JOB.")
-@click.option("--json", "as_json", is_flag=True, help="Print the active silences as JSON.")
+@click.option("--log", is_flag=True, help="Show what was sent, silenced or kept in shadow mode.")
+@click.option("--json", "as_json", is_flag=True, help="Print the silences, or the log, as JSON.")
 @click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
 @click.option("--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX].")
 @output.interruptible()
@@ -39,6 +41,7 @@ def command(
     reason: str | None,
     lift: bool,
     listing: bool,
+    log: bool,
     as_json: bool,
     redis: str | None,
     prefix: str | None,
@@ -47,7 +50,10 @@ def command(
 
     Detection goes on, and an incident that is still open at the end is announced then.
     """
-    if job is None:
+    if log:
+        if length is not None or reason is not None or lift or listing:
+            raise RankwatchError("--log only shows alerts: give it a job at most")
+    elif job is None:
         if length is not None or reason is not None or lift:
             raise RankwatchError("name a job, or '*' for every job")
     elif listing:
@@ -57,7 +63,24 @@ def command(
     seconds = None if length is None else _seconds(length)
     settings = config.load(redis=redis, prefix=prefix)
     with output.reader_may_leave():
-        asyncio.run(_run(settings, job, seconds, reason or "", as_json))
+        if log:
+            asyncio.run(_show_log(settings, job or "*", as_json))
+        else:
+            asyncio.run(_run(settings, job, seconds, reason or "", as_json))
+
+
+async def _show_log(settings: Settings, jobs: str, as_json: bool) -> None:
+    async with connect(settings) as client:
+        records = await recent_alerts(client, settings, MAX_RECORDS)
+    records = [record for record in records if matches(jobs, record.job)]
+    if as_json:
+        click.echo(orjson.dumps({"v": STATUS_VERSION, "alerts": msgspec.to_builtins(records)}))
+        return
+    lines = [
+        f"{_utc(r.at_ns)}  {r.outcome:8}  {r.event:8}  {r.sink}  {r.job}: {r.summary}"
+        for r in reversed(records)
+    ]
+    click.echo("\n".join(map(printable, lines)) or "No alerts.")
 
 
 async def _run(
@@ -98,7 +121,10 @@ def _seconds(length: str) -> float:
 
 
 def _describe(silence: Silence) -> str:
-    until = datetime.fromtimestamp(silence.until_ns // SECOND, UTC)
     left = duration(max(silence.until_ns - time.time_ns(), 0))
-    text = f"{silence.jobs} until {until:%Y-%m-%d %H:%M} UTC ({left} left)"
+    text = f"{silence.jobs} until {_utc(silence.until_ns)} ({left} left)"
     return f"{text}: {silence.reason}" if silence.reason else text
+
+
+def _utc(ns: int) -> str:
+    return f"{datetime.fromtimestamp(ns // SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -56,7 +56,7 @@ class AlertLog:
         self._keys = layout.Keys(settings)
         self._sink = sink
 
-    async def record(self, changes: Sequence[Change], outcome: Fate) -> None:
+    async def record(self, fates: Sequence[tuple[Change, Fate]]) -> None:
         records = [
             AlertRecord(
                 sink=self._sink,
@@ -68,7 +68,7 @@ class AlertLog:
                 outcome=outcome,
                 severity=change.incident.severity,
             )
-            for change in changes[-MAX_RECORDS:]
+            for change, outcome in fates[-MAX_RECORDS:]
         ]
         await self._push(self._key, records, MAX_RECORDS, self._keys.retention_ms)
 

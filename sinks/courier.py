@@ -15,7 +15,7 @@ from rankwatch.errors import FormatError, RankwatchError, ServiceError
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks import outbox
-from rankwatch.sinks.alert_log import AlertLog
+from rankwatch.sinks.alert_log import AlertLog, Fate
 from rankwatch.sinks.delivery import Chat, Maintained, Outcome, Refused, RetryAfter, Sent, Sink
 from rankwatch.sinks.gate import Gate, merge
 from rankwatch.sinks.layout import DeliveryError
@@ -55,6 +55,7 @@ class Courier:
         self._silences = Silences(shared, settings)
         self._queries = Queries(shared, settings)
         self._log = AlertLog(shared, settings, sink.name)
+        self._records: list[tuple[Change, Fate]] = []
         self._storm = Storm()
         self._troubles: set[str] = set()
 
@@ -76,6 +77,7 @@ class Courier:
     async def _lead(self) -> None:
         await self._hold()
         self._gate.take_over()
+        self._records.clear()  # Their entries are unfinished, and will be handled again.
         upkeep = asyncio.create_task(self._maintain())
         try:
             while True:
@@ -108,7 +110,7 @@ class Courier:
             for entry in entries:
                 await self._handle([entry])
         if caught_up:  # Otherwise a held incident's resolve may still be ahead.
-            await self._announce([await self._refreshed(c) for c in await self._gate.due()], None)
+            await self._announce([await self._refreshed(c) for c in await self._gate.due()], [])
         if evicted := self._gate.evicted:
             self._gate.evicted = 0
             await self._give_up(f"forgot {counted(evicted, 'held incident')}: there are too many")
@@ -116,9 +118,7 @@ class Courier:
     async def _handle(self, entries: Sequence[outbox.Entry]) -> None:
         await self._hold(entries[0])
         changes = [change for entry in entries if (change := await self._change_in(entry))]
-        await self._announce(changes, entries[0])
-        # Dying here repeats the message; the reverse order would lose it.
-        self._outbox.finish(entries[-1])
+        await self._announce(changes, entries)
 
     async def _change_in(self, entry: outbox.Entry) -> Change | None:
         """None if there is nothing in it for this sink."""
@@ -136,18 +136,26 @@ class Courier:
             return None
         return change
 
-    async def _announce(self, changes: Sequence[Change], entry: outbox.Entry | None) -> None:
-        if not changes:
-            return
-        due = await self._keeping_turn(self._admit(changes))
-        chat = self._chat
+    async def _announce(self, changes: Sequence[Change], entries: Sequence[outbox.Entry]) -> None:
+        first, chat = next(iter(entries), None), self._chat
+        due = await self._keeping_turn(self._admit(changes)) if changes else []
         if chat and len(due) > 1 and self._storm.breaks_with(len(due), time.monotonic()):
-            await self._deliver(partial(chat.send_digest, due), due, entry)
+            await self._deliver(partial(chat.send_digest, due), due, first)
+            await self._finish(entries)
             for change in due:
-                await self._persist(partial(chat.amend, change), entry)
+                await self._persist(partial(chat.amend, change), None)
         else:
             for change in due:
-                await self._deliver(partial(self._sink.send, change), [change], entry)
+                await self._deliver(partial(self._sink.send, change), [change], first)
+            await self._finish(entries)
+
+    async def _finish(self, entries: Sequence[outbox.Entry]) -> None:
+        # Dying here repeats the message; the reverse order would lose it.
+        if entries:
+            self._outbox.finish(entries[-1])
+        records, self._records = self._records, []
+        if records:
+            await self._aside(self._log.record(records), "record alerts")
 
     async def _admit(self, changes: Sequence[Change]) -> list[Change]:
         """What the sink should hear now. Of several changes to an incident, that is their sum."""
@@ -165,7 +173,7 @@ class Courier:
             if self._chat and change.event not in self._chat.events:
                 await self._gate.settle(change)
             elif why:
-                await self._aside(self._log.record([change], why), "record alerts")
+                self._records.append((change, why))
             else:
                 due.append(change)
         return due
@@ -192,7 +200,7 @@ class Courier:
             self._troubles.clear()
             if self._chat:
                 self._storm.count(len(changes), time.monotonic())
-            await self._aside(self._log.record(changes, "sent"), "record alerts")
+            self._records += [(change, "sent") for change in changes]
         for change in changes:
             await self._gate.settle(change)
 
@@ -250,8 +258,7 @@ class Courier:
         for lost in errors or [error()]:
             log.error("%s", printable(str(lost)))
         await self._aside(self._log.record_errors(errors or [error()]), "record alerts")
-        if changes:
-            await self._aside(self._log.record(changes, "failed"), "record alerts")
+        self._records += [(change, "failed") for change in changes]
 
     def _complain(self, trouble: str) -> None:
         """Logs a lasting trouble once."""

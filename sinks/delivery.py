@@ -30,12 +30,27 @@ class Refused:
 Outcome = Sent | RetryAfter | Refused
 
 
+def problem_in(outcome: Outcome) -> str | None:
+    """A failure with its remedy, for someone who is waiting rather than retrying."""
+    if isinstance(outcome, RetryAfter):
+        return f"{outcome.reason}; check its address, and that this host can reach it"
+    return outcome.reason if isinstance(outcome, Refused) else None
+
+
 class Sink(Protocol):
     name: str
     """Names its place in the outbox: the same on every worker and in every release."""
 
     async def send(self, change: Change) -> Outcome:
         """Try once, within a timeout. Reasons are logged and stored, so they hold no secret."""
+
+
+@runtime_checkable
+class Checkable(Protocol):
+    """A sink that can be tried without an alert."""
+
+    async def check(self) -> str | None:
+        """What is wrong, if anything."""
 
 
 @runtime_checkable

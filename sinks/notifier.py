@@ -14,8 +14,8 @@ from rankwatch.incidents import Change, Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.alertmanager import AlertmanagerSink
 from rankwatch.sinks.courier import Courier, safely
-from rankwatch.sinks.delivery import Outcome, RetryAfter, Sent, Sink
-from rankwatch.sinks.slack.channels import SlackBot, slack_sinks
+from rankwatch.sinks.delivery import Checkable, Outcome, RetryAfter, Sent, Sink, problem_in
+from rankwatch.sinks.slack.channels import slack_sinks
 from rankwatch.sinks.webhook import WebhookSink
 
 TEST_JOB = "rankwatch-test"
@@ -78,16 +78,15 @@ def _builders(client: Redis, settings: Settings) -> dict[str, Callable[[], Seque
 
 
 async def _problem_of(sink: Sink, send_test: bool) -> str | None:
-    attempts = [partial(sink.send, change) for change in _test_changes()] if send_test else []
-    for attempt in [sink.check_token, *attempts] if isinstance(sink, SlackBot) else attempts:
-        outcome = await safely(attempt)
+    if isinstance(sink, Checkable) and (problem := await sink.check()):
+        return problem
+    for change in _test_changes() if send_test else []:
+        outcome = await safely(partial(sink.send, change))
         if isinstance(outcome, RetryAfter) and 0 < outcome.seconds <= _LONGEST_CHECK_WAIT_S:
             await asyncio.sleep(outcome.seconds)
-            outcome = await safely(attempt)
-        if isinstance(outcome, RetryAfter):
-            return f"{outcome.reason}; check its address and that this host can reach it"
-        if not isinstance(outcome, Sent):
-            return outcome.reason
+            outcome = await safely(partial(sink.send, change))
+        if problem := problem_in(outcome):
+            return problem
     return None
 
 

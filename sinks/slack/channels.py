@@ -9,7 +9,7 @@ from redis.asyncio import Redis
 from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
-from rankwatch.sinks.delivery import Chat, Outcome, Refused, Sent
+from rankwatch.sinks.delivery import Chat, Outcome, Refused, Sent, problem_in
 from rankwatch.sinks.ledger import Ledger
 from rankwatch.sinks.slack import message
 from rankwatch.sinks.slack.blocks import Payload
@@ -77,8 +77,8 @@ class SlackBot:
     def serves(self, job: str) -> bool:
         return self._route.serves(job)
 
-    async def check_token(self) -> Outcome:
-        return (await self._api.call("auth.test", {})).outcome
+    async def check(self) -> str | None:
+        return problem_in((await self._api.call("auth.test", {})).outcome)
 
     async def send(self, change: Change) -> Outcome:
         thread = await self._thread_of(change)

@@ -2,59 +2,24 @@ import asyncio
 import logging
 import os
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks import layout, notifier, outbox
-from rankwatch.sinks import slack as slack_sink
-from rankwatch.sinks.delivery import Sent
+from rankwatch.sinks.connection import embedded
+from rankwatch.sinks.slack import transport
 from tests.sinks.samples import change, until
-from tests.support.slack import WEBHOOK_PATH, FakeSlack
-
-real_only = pytest.mark.parametrize("on_redis", ["real"], indirect=True)
-
-
-@pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(notifier, "FIRST_BACKOFF_S", 0.01)
-    monkeypatch.setattr(notifier, "STANDBY_POLL_S", 0.02)
-
-
-@pytest.fixture
-def slack():
-    with FakeSlack() as server:
-        yield server
+from tests.support.alerting import Recorder, alert, queue, real_only, workers
+from tests.support.alerting import short_waits as short_waits
+from tests.support.alerting import slack as slack
+from tests.support.slack import WEBHOOK_PATH
 
 
 @pytest.fixture
 def run(on_redis, slack):
     return lambda scenario: on_redis(scenario, slack_webhook=slack.webhook_url)
-
-
-@asynccontextmanager
-async def workers(redis, count=1, sinks=None):
-    tasks = [
-        asyncio.create_task(notifier.run_notifiers(redis.client, redis.settings, sinks))
-        for _ in range(count)
-    ]
-    try:
-        yield
-        assert not any(task.done() for task in tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-
-
-async def queue(redis, *changes):
-    await (await redis.store.claim("detect", 0)).save(b"", 0, changes)
-
-
-async def alert(redis, *jobs):
-    await queue(redis, *(change(id=job, job=job) for job in jobs))
 
 
 async def posted(slack, last):
@@ -67,36 +32,22 @@ async def posted(slack, last):
     return jobs()
 
 
-class Recorder:
-    def __init__(self, name, fails_on=None):
-        self.name, self.jobs, self.fails_on = name, [], fails_on
-        self.ready = asyncio.Event()
-        self.ready.set()
-
-    async def send(self, change):
-        self.jobs.append(change.incident.job)
-        await self.ready.wait()
-        if change.incident.job == self.fails_on:
-            raise KeyError("a secret")
-        return Sent()
-
-
 def test_several_workers_send_each_announced_change_once_and_in_order(run, slack):
     async def scenario(redis):
         await queue(redis, change(), change(id="quiet", announce=False))
         async with workers(redis, 3):
             await until(lambda: slack.messages)
             await queue(redis, change("update", 2), change("escalate", 3), change("resolve", 4))
-            await until(lambda: len(slack.messages) >= 4)
+            await until(lambda: len(slack.messages) >= 3)
         leads = [message.text.split()[1] for message in slack.messages]
-        assert leads == ["Hang", "Updated:", "Escalated:", "Resolved:"]
+        assert leads == ["Hang", "Escalated:", "Resolved:"]
 
     run(scenario)
 
 
 @real_only
 def test_passing_failures_are_retried_in_order(run, slack, monkeypatch, caplog):
-    monkeypatch.setattr(slack_sink, "TIMEOUT_S", 1)
+    monkeypatch.setattr(transport, "TIMEOUT_S", 1)
     caplog.set_level(logging.DEBUG)
     slack.rate_limit(retry_after=1)
     slack.fail(500, f"<html>cannot reach {WEBHOOK_PATH}</html>", times=2)
@@ -266,5 +217,5 @@ def test_what_cannot_be_sent_is_recorded_and_blocks_nothing(on_redis, monkeypatc
 @pytest.mark.parametrize("url", ["hooks.example/secret", "https:///secret", "http://h:secret/"])
 def test_a_malformed_webhook_is_refused_without_quoting_it(url):
     with pytest.raises(SettingsError, match="RANKWATCH_SLACK_WEBHOOK") as caught:
-        notifier.configured_sinks(Settings(slack_webhook=url))
+        notifier.configured_sinks(embedded(), Settings(slack_webhook=url))
     assert "secret" not in str(caught.value)

@@ -1,24 +1,35 @@
-"""A local server that keeps the documented contract and limits of Slack's incoming webhooks."""
+"""A local server that keeps the documented contract and limits of Slack's webhooks and Web API."""
 
+import hashlib
+import hmac
 import re
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import orjson
 
 WEBHOOK_PATH = "/services/T0000/B0000/not-a-real-secret"
+TOKEN = "xoxb-not-a-real-token"
+CHANNELS = {"#alerts": "C0ALERTS", "#research": "C0RESEARCH"}
 _CONTROL_SEQUENCE = re.compile(r"<[!@][^>]*>")
+_AS_USUAL = object()
 _BARE_MENTION = re.compile(r"@(?:channel|here|everyone)\b")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Message:
     payload: dict
+    """As it stands after any edits."""
     arrived: float
     """By `time.time()`."""
+    channel: str | None = None
+    ts: str | None = None
+    thread_ts: str | None = None
+    earlier: list = field(default_factory=list)
+    """The payloads that edits have replaced."""
 
     @property
     def text(self):
@@ -31,7 +42,7 @@ class Message:
         """The mentions that Slack would act on."""
         text = self.payload.get("text", "")
         found = _CONTROL_SEQUENCE.findall(text)
-        if self.payload.get("link_names"):
+        if self.payload.get("link_names") or self.payload.get("parse", "none") != "none":
             found += _BARE_MENTION.findall(text)
         for part in _text_objects(self.payload.get("blocks", [])):
             if part["type"] == "mrkdwn":
@@ -49,12 +60,21 @@ class FakeSlack:
         self.requests = []
         self.outage = False
         """While true, connections are dropped without an answer."""
+        self.broken_channels = set()
+        """IDs of channels for which every call gets a 503."""
         self._script = deque()
+        self._lock = threading.Lock()
+        self._posts = 0
         self._closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.slack = self
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.02,))
         self.webhook_url = f"http://127.0.0.1:{self._server.server_port}{WEBHOOK_PATH}"
+        self.api_url = f"http://127.0.0.1:{self._server.server_port}/api/"
+
+    @property
+    def bot_settings(self):
+        return {"slack_token": TOKEN, "slack_channel": "#alerts", "slack_api_url": self.api_url}
 
     def __enter__(self):
         self._thread.start()
@@ -74,11 +94,19 @@ class FakeSlack:
     def rate_limit(self, retry_after=1, *, times=1):
         self.fail(429, "rate_limited", times=times, retry_after=retry_after)
 
+    def refuse(self, error, *, times=1):
+        """Answer the next requests as the Web API fails: with 200 and `ok: false`."""
+        self._script.extend([_json(ok=False, error=error)] * times)
+
+    def let_through(self, *, times=1):
+        """Answer the next requests as usual, so that a later one can be scripted."""
+        self._script.extend([_AS_USUAL] * times)
+
     def hang(self, *, times=1):
         """Never answer the next requests."""
         self._script.extend([None] * times)
 
-    def answer(self, path, body):
+    def answer(self, path, body, headers):
         """The status, body and headers for a request, or None to drop the connection."""
         self.requests.append(time.time())
         if self.outage:
@@ -87,7 +115,11 @@ class FakeSlack:
             scripted = self._script.popleft()
             if scripted is None:
                 self._closing.wait()
-            return scripted
+            if scripted is not _AS_USUAL:
+                return scripted
+        if path.startswith("/api/"):
+            with self._lock:
+                return self._call(path.removeprefix("/api/"), body, headers)
         if path != WEBHOOK_PATH:
             return 404, "no_service", {}
         try:
@@ -99,6 +131,52 @@ class FakeSlack:
             return 400, refusal, {}
         self.messages.append(Message(payload, time.time()))
         return 200, "ok", {}
+
+    def _call(self, method, body, headers):
+        if headers.get("Authorization") != f"Bearer {TOKEN}":
+            error = "invalid_auth" if "Authorization" in headers else "not_authed"
+            return _json(ok=False, error=error)
+        if method == "auth.test":
+            return _json(ok=True, team="Test", user="rankwatch")
+        if method not in ("chat.postMessage", "chat.update"):
+            return _json(ok=False, error="unknown_method")
+        payload = orjson.loads(body)
+        channel = payload.get("channel")
+        if method == "chat.postMessage":  # An edit takes only the ID.
+            channel = CHANNELS.get(channel, channel)
+        if channel in self.broken_channels:
+            return 503, "", {}
+        if error := refusal_of(payload) if channel in CHANNELS.values() else "channel_not_found":
+            return _json(ok=False, error=error)
+        return (self._post if method == "chat.postMessage" else self._update)(channel, payload)
+
+    def _post(self, channel, payload):
+        self._posts += 1
+        # The last zero is lost if a client treats it as a number.
+        ts = f"1700000000.{self._posts:05}0"
+        self.messages.append(Message(payload, time.time(), channel, ts, payload.get("thread_ts")))
+        return _json(ok=True, channel=channel, ts=ts)
+
+    def _update(self, channel, payload):
+        if len(payload.get("text", "")) > 4000:
+            return _json(ok=False, error="msg_too_long")
+        for message in self.messages:
+            if (message.channel, message.ts) == (channel, payload.get("ts")):
+                message.earlier.append(message.payload)
+                message.payload = {"parse": "client"} | payload
+                return _json(ok=True, channel=channel, ts=message.ts)
+        return _json(ok=False, error="message_not_found")
+
+
+def signed(secret, body, timestamp=None):
+    """The headers with which Slack sends a slash command."""
+    timestamp = str(int(time.time()) if timestamp is None else timestamp)
+    digest = hmac.new(secret.encode(), f"v0:{timestamp}:".encode() + body, hashlib.sha256)
+    return {"X-Slack-Request-Timestamp": timestamp, "X-Slack-Signature": f"v0={digest.hexdigest()}"}
+
+
+def _json(**body):
+    return 200, orjson.dumps(body).decode(), {"Content-Type": "application/json; charset=utf-8"}
 
 
 def refusal_of(payload):
@@ -150,7 +228,7 @@ def _text_objects(node):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        answer = self.server.slack.answer(self.path, body)
+        answer = self.server.slack.answer(self.path, body, self.headers)
         if answer is None:
             return
         status, text, headers = answer

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rankwatch.sinks.slack_message import render
+from rankwatch.sinks.slack.message import render, render_digest, render_reply
 from tests.sinks.samples import change
 from tests.support.slack import Message, refusal_of
 
@@ -56,3 +56,31 @@ def test_any_text_fits_and_pings_nobody(event, piece, repeats):
     assert len(payload["text"]) <= 4000
     assert message.pings == []
     assert not re.search(r"[<>]|&(?!amp;|lt;|gt;)", message.text)
+
+
+@pytest.mark.parametrize("text", ["&" * 4000, '"' * 4000, "é" * 400, "<!channel>|@here>"])
+def test_the_largest_job_fits_with_link_and_mention_alone_or_in_a_digest(text):
+    names = [f"{text}{n}" for n in range(2048)]
+    huge = change(
+        severity="critical",
+        culprits=list(range(0, 16_384, 2)),
+        waiting=list(range(1, 16_384, 2)),
+        **dict.fromkeys(["job", "summary", "advice", "namespace"], text),
+        **dict.fromkeys(["hosts", "pods", "devices", "evidence"], names),
+    )
+    url, mention = "https://rankwatch.example", "<@U0123ABCD>"
+    digest = render_digest([huge] * 30, url, mention)
+    for payload in (render(huge, url, mention), render_reply(huge, mention), digest):
+        assert refusal_of(payload) is None
+        assert set(Message(payload, 0).pings) == {mention}
+
+
+def test_the_link_leads_to_the_job_whatever_its_name():
+    payload = render(change(job="a/b c|>"), "https://rankwatch.example/ops/")
+    assert "<https://rankwatch.example/ops/#/jobs/a%2Fb%20c%7C%3E|" in Message(payload, 0).text
+
+
+def test_unknown_hosts_are_left_out():
+    text = Message(render(change(hosts=["", "unknown"], summary="Stuck.")), 0).text
+    assert "Hang in llama-70b: rank 3. Stuck." in text
+    assert "Host" not in text

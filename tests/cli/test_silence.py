@@ -1,0 +1,71 @@
+import asyncio
+import time
+
+import orjson
+import pytest
+from click.testing import CliRunner
+
+from rankwatch.cli.silence import command
+from rankwatch.errors import RankwatchError
+from rankwatch.settings import Settings
+from rankwatch.sinks.alert_log import AlertLog
+from rankwatch.sinks.connection import connect
+from rankwatch.units import SECOND
+from tests.sinks.samples import change
+
+
+@pytest.fixture
+def silence(redis_server, prefix):
+    def run(*args):
+        where = ["--redis", redis_server.url, "--prefix", prefix]
+        return CliRunner().invoke(command, [*where, *args], catch_exceptions=False)
+
+    return run
+
+
+def test_add_list_and_lift(silence):
+    assert silence().stdout == "No silences.\n"
+    before = time.time_ns() - SECOND
+    silence("sweep-*", "--for", "1d12h", "--reason", "new \x1b[31mswitch")
+    assert "no job is named sweep-1 yet" in silence("sweep-1", "--for", "2h").stderr
+    one, many = silence("--list").stdout.splitlines()
+    assert one.startswith("sweep-1 until ") and many.endswith(r": new \x1b[31mswitch")
+    assert "still silenced by 'sweep-*'" in silence("sweep-1", "--lift").stdout
+    with pytest.raises(RankwatchError, match=r"lift 'sweep-\*'"):
+        silence("sweep-1", "--lift")
+    (left,) = orjson.loads(silence("--json").stdout)["silences"]
+    assert before <= left["until_ns"] - 36 * 3600 * SECOND <= time.time_ns()
+
+
+@pytest.mark.parametrize(
+    ("args", "says"),
+    [
+        (["a"], "either --for"),
+        (["a", "--for", "2h", "--lift"], "either --for"),
+        (["--for", "2h"], "name a job"),
+        (["a", "--for", "2"], "not a length"),
+        (["a", "--for", "-2h"], "not a length"),
+        (["a", "--for", "0s"], "90 days"),
+        (["a", "--for", "9" * 400 + "d"], "90 days"),
+        (["", "--for", "2h"], "empty"),
+        (["\udcff", "--for", "2h"], "UTF-8"),
+    ],
+)
+def test_bad_usage_says_what_to_write(silence, args, says):
+    with pytest.raises(RankwatchError, match=says):
+        silence(*args)
+
+
+def test_the_log_shows_what_would_have_been_sent(silence, redis_server, prefix):
+    async def record():
+        settings = Settings(redis=redis_server.url, prefix=prefix)
+        async with connect(settings) as client:
+            fates = [(change(), "shadow"), (change(job="other"), "silenced")]
+            await AlertLog(client, settings, "slack").record(fates)
+
+    assert silence("--log").stdout == "No alerts.\n"
+    asyncio.run(record())
+    (line,) = silence("llama-*", "--log").stdout.splitlines()
+    assert "shadow    open      slack  llama-70b: Rank 3" in line
+    alerts = orjson.loads(silence("--log", "--json").stdout)["alerts"]
+    assert [alert["outcome"] for alert in alerts] == ["silenced", "shadow"]
