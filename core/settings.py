@@ -1,7 +1,7 @@
 """Every setting. The field `slack_webhook` is the variable `RANKWATCH_SLACK_WEBHOOK`."""
 
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Literal, Any
 
 import msgspec
 
@@ -26,7 +26,16 @@ class SlackRoute(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
     # Services
     kafka: str | None = None
+    kafka_tls: bool = False
+    kafka_ca: str | None = None
+    kafka_cert_file: str | None = None
+    kafka_key_file: str | None = None
+    kafka_sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
+    kafka_username: str | None = None
+    kafka_password: str | None = None
     redis: str | None = None
+    redis_password: str | None = None
+    redis_ca: str | None = None
     prefix: Prefix = "rankwatch"
     partitions: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 8
     replication: Annotated[int, msgspec.Meta(ge=1, le=16)] | None = None
@@ -37,6 +46,8 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     node: str | None = None
     pod: str | None = None
     namespace: str | None = None
+    job_labels: str | None = None
+    per_pod: bool = False
     state_dir: str | None = None
     poll_s: Seconds = 0.25
     scrape: str | tuple[str, ...] = ()
@@ -44,6 +55,7 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
 
     # Worker
     snapshot_s: Seconds = 5
+    health_listen: str | None = None
     retention_s: Seconds = 7 * 86400
 
     # Detection: each table has a pattern, `jobs`, and any fields of Rules.

@@ -58,7 +58,7 @@ def client_options(settings: Settings) -> dict[str, Any]:
 
 def ensure_topics(settings: Settings) -> None:
     """Creates whichever of the two topics is missing, and waits until it can be used."""
-    with _admin(settings) as admin:
+    with admin_client(settings) as admin:
         missing = {settings.events_topic, settings.windows_topic} - set(admin.list_topics())
         if not missing:
             return
@@ -83,14 +83,14 @@ def ensure_topics(settings: Settings) -> None:
 
 def partition_counts(settings: Settings) -> dict[str, int]:
     """The number of partitions of each of the two topics that exists."""
-    with _admin(settings) as admin:
+    with admin_client(settings) as admin:
         ours = {settings.events_topic, settings.windows_topic} & set(admin.list_topics())
         topics = admin.describe_topics(sorted(ours)) if ours else []
         return {topic["name"]: len(topic["partitions"]) for topic in topics}
 
 
 @contextmanager
-def _admin(settings: Settings) -> Iterator[Any]:
+def admin_client(settings: Settings) -> Iterator[Any]:
     options = client_options(settings)
     # A constructor that cannot connect leaves its I/O thread running, and close() then takes the
     # client for closed. Holding the object first lets us stop that thread.

@@ -5,7 +5,7 @@ from typing import Any
 
 from kafka import TopicPartition
 
-from rankwatch.producers.kafka import _admin
+from rankwatch.producers.kafka import admin_client
 from rankwatch.settings import Settings
 
 _LATEST, _EARLIEST = -1, -2
@@ -31,7 +31,7 @@ class Survey:
 def survey(settings: Settings) -> Survey:
     """Raises ServiceError."""
     group = f"{settings.prefix}.workers"
-    with _admin(settings) as admin:
+    with admin_client(settings) as admin:
         brokers = len(admin.describe_cluster()["brokers"])
         ours = sorted({settings.events_topic, settings.windows_topic} & set(admin.list_topics()))
         # Asking about an unknown group would make a new cluster create its offsets topic.
