@@ -108,8 +108,8 @@ def test_repeat_culprits_silences_and_shadowed_alerts_are_shown(settings, status
         async with connect(settings) as client:
             await Silences(client, settings).add("lla*", 7300, "[b]known")
             for sink in ("slack", "webhook"):
-                await AlertLog(client, settings, sink).record([change(job="other")], "shadow")
-            await AlertLog(client, settings, "slack").record([change(job="loud")], "sent")
+                await AlertLog(client, settings, sink).record([(change(job="other"), "shadow")])
+            await AlertLog(client, settings, "slack").record([(change(job="loud"), "sent")])
 
     assert status("--hosts").stdout.startswith("No host")
     asyncio.run(write())

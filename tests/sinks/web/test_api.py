@@ -112,7 +112,7 @@ def test_replies_keep_the_schemas_of_the_openapi_document(on_site):
     async def scenario(site):
         await site.publish(report(incidents=[RESOLVED, LATER]))
         await Silences(site.client, site.settings).add("llama*", 600, "known")
-        await AlertLog(site.client, site.settings, "slack").record([change()], "shadow")
+        await AlertLog(site.client, site.settings, "slack").record([(change(), "shadow")])
         document = await site.json(openapi.PATH)
 
         def validate(body, response):
