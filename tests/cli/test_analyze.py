@@ -111,3 +111,22 @@ def test_the_rccl_sample(shared):
     job = only_job(analyze(shared / "samples" / "rocprofv3" / "rccl_api_trace.csv", "--json"))
     counts = {operation["name"]: operation["count"] for operation in job["operations"]}
     assert (job["spans"], counts["ncclAllReduce"], job["incidents"]) == (21, 5, [])
+
+
+def test_html_changes_no_verdict_and_needs_no_server_package(tmp_path):
+    path = tmp_path / "page.html"
+    result = analyze(*TRACES, "--json", "--html", path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (result.returncode, result.stdout) == (0, analyze(*TRACES, "--json").stdout)
+    assert only_job(result)["summary"] in path.read_text()
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert not imported & {"aiohttp", "redis"}
+
+
+@pytest.mark.parametrize("target", ["missing/page.html", "rank0.jsonl", "."])
+def test_html_refuses_a_target_that_it_cannot_or_should_not_write(tmp_path, target):
+    (tmp_path / "rank0.jsonl").write_text("a trace")
+    result = analyze(*TRACES, "--html", tmp_path / target)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert str(tmp_path / target) in result.stderr
+    assert "Traceback" not in result.stderr
+    assert (tmp_path / "rank0.jsonl").read_text() == "a trace"

@@ -1,6 +1,8 @@
 // Ranks over time, grouped by host.
 
 const THINNEST_CULPRIT = 0.008;
+// Among more ranks than this, one is nearly always 5% slower by chance.
+const MAX_RANKS_FOR_SLIGHT_EXCESS = 32;
 
 function heatMapView(status, slots, line, zoom) {
   const inZoom = zoom ? slots.slice(zoom.from, zoom.to) : [];
@@ -39,6 +41,8 @@ function strip(slots, map) {
   for (const { levels, left, right } of map.columns) {
     let level = 0;
     for (const slot of slots) level = Math.max(level, levels[slot.index] ?? 0);
+    const chance = level === LEVEL_OF.get("a") && slots.length > MAX_RANKS_FOR_SLIGHT_EXCESS;
+    if (chance) level = LEVEL_OF.get("r");
     const last = runs.at(-1);
     if (last?.level === level && last.right === left) last.right = right;
     else runs.push({ level, left, right });
@@ -56,8 +60,7 @@ function hostRows(members, map) {
   const { host } = members[0];
   return h("div", { class: "group", "data-key": `host ${host}` },
     h("h3", {}, host),
-    members.map((slot) => rankRow(slot, map)),
-  );
+    members.map((slot) => rankRow(slot, map)));
 }
 
 function rankRow(slot, map) {
@@ -98,7 +101,7 @@ function bandRow(band, map) {
   const hosts = first.host === last.host ? first.host : `${first.host} … ${last.host}`;
   const ranks = band.map((slot) => slot.rank).filter((rank) => rank != null);
   const culprits = ranks.filter((rank) => map.culprits.has(rank));
-  const name = ranks.length ? rankRanges(ranks, 1) : counted(band.length, "task");
+  const name = ranks.length ? rankRanges(ranks, 1) : `${number(band.length)} unranked`;
   const href = jobLink(map.job, { from: first.place, to: last.place + 1 });
   return h("a", { class: culprits.length ? "row marked" : "row", href, title: hosts },
     h("span", { class: "name" }, culprits.length > 0 && "▶ ", name),

@@ -50,6 +50,7 @@ function incidentEntry(incident) {
     `detected ${stamp(incident.detected_ns)}`,
     !isOpen(incident) && `ended ${stamp(incident.resolved_ns)}`,
     `attempt ${incident.attempt}`,
+    incident.severity,
     incident.gpu_seconds_lost >= 1 && `${gpuTime(incident.gpu_seconds_lost)} lost`,
     incident.hosts.length > 0 && `on ${listed(incident.hosts, 64)}`,
   ]);

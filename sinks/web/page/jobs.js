@@ -36,8 +36,11 @@ function stateFilter(counts, chosen) {
 }
 
 /** `node-1 · rank 3`, or nothing where the incident names nobody. */
-const blamed = ({ hosts, culprits }) =>
-  present([listed(hosts), culprits.length > 0 && nameRanks(culprits)]).join(" · ");
+const blamed = ({ kind, hosts, culprits }) =>
+  present([
+    !PROGRAM_FAULTS.includes(kind) && listed(hosts),
+    culprits.length > 0 && nameRanks(culprits),
+  ]).join(" · ");
 
 function jobEntry(status, stale) {
   const worst = alarms(status).find(isOpen);
@@ -64,7 +67,7 @@ function pager({ jobs, total }, { state, offset }) {
 
 const hostsView = (hosts) =>
   hosts.length > 0 &&
-  section("hosts", "Hosts that were blamed",
+  section("hosts", "Hosts that were blamed more than once",
     table(["Host", "Incidents", "Jobs", "Last"], hosts.slice(0, SHOWN_HOSTS).map((host) => [
-      host.host, number(host.incidents), listed(host.jobs), stamp(host.last_ns),
+      host.host, number(host.incidents), number(host.jobs), stamp(host.last_ns),
     ])));

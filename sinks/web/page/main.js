@@ -18,7 +18,8 @@ let answeredNs = null;
 let kept = { job: null };
 
 const isStale = (status) =>
-  source.live && !ENDED_STATES.includes(status.state) && source.nowNs - status.updated_ns > STALE_NS;
+  source.live && !ENDED_STATES.includes(status.state) &&
+  source.nowNs - status.updated_ns > STALE_NS;
 
 function warn(text) {
   patch(document.getElementById("trouble"), text);
@@ -96,11 +97,11 @@ async function refresh() {
   if (source.live && isCurrent()) timer = setTimeout(refresh, POLL_MS);
 }
 
-addEventListener("hashchange", async ({ oldURL, newURL }) => {
+addEventListener("hashchange", ({ oldURL, newURL }) => {
   // Zooming and filtering change only the query, and keep the reader's place.
-  const moved = oldURL.split("?")[0] !== newURL.split("?")[0];
+  const moved = new URL(oldURL).hash.split("?")[0] !== new URL(newURL).hash.split("?")[0];
   if (moved) scrollTo(0, 0);
-  await refresh();
+  refresh();
 });
 // Browsers slow the timers of a hidden tab to one a minute.
 document.addEventListener("visibilitychange", () => document.hidden || refresh());

@@ -1,4 +1,4 @@
-// Chooses the heat map's rows. However large the job, they fit a screen, and a culprit gets its own.
+// Chooses the heat map's rows. However large the job, they fit a screen and show its culprit.
 
 const MAX_SINGLE_ROWS = 32;
 const MAX_OPENED_HOSTS = 3;

@@ -1,7 +1,7 @@
 // Silences, so that nobody takes a quiet channel for a healthy job.
 
 /** Whether a silence's shell-style pattern matches the job. */
-function covers({ pattern }, job) {
+function covers({ jobs: pattern }, job) {
   const source = pattern.replace(/\[(!?)([^\]]+)\]|[^]/gu, (token, negated, members) => {
     if (members) return `[${negated && "^"}${members.replace(/[\\^[]/g, "\\$&")}]`;
     if (token === "*") return ".*";
@@ -15,7 +15,7 @@ function covers({ pattern }, job) {
 }
 
 const silenceNotes = (silences) =>
-  silences.map(({ pattern, until_ns: until, reason }) =>
+  silences.map(({ jobs: pattern, until_ns: until, reason }) =>
     h("p", { class: "panel silence", "data-key": `silence ${pattern}` },
       "Alerts for ", h("strong", {}, pattern), ` are silenced until ${stamp(until)}`,
       reason ? `: ${reason}` : "."));

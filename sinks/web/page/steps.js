@@ -14,15 +14,17 @@ function stepTimeView(status, line) {
     return `${joined ? "L" : "M"}${left.toFixed(4)} ${y(step_ns)}H${right.toFixed(4)}`;
   });
   const hung = line.columns.filter((column) => column.state === "hung");
-  const range = `${duration(shortest)} to ${duration(longest)}`;
-  const latest = status.state === "hung" ? "hung: no step ends" : `latest ${duration(paced.at(-1).step_ns)}`;
+  const range = [...new Set([shortest, longest].map(duration))].join(" to ");
+  const latest = `latest ${duration(paced.at(-1).step_ns)}`;
   return section("steps", "Step time",
     h("div", { class: "row" },
-      h("span", { class: "scale" }, h("span", {}, duration(longest * HEADROOM)), h("span", {}, "0")),
+      h("span", { class: "scale" },
+        h("span", {}, duration(longest * HEADROOM)), h("span", {}, "0")),
       svg("svg", { class: "chart", role: "img", "aria-label": `Step time, ${range}` },
         hung.map(({ left, right }) => cell(LEVEL_OF.get("w"), left, right)),
         svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" },
           svg("path", { d: path.join("") }))),
-      h("span", { class: "note" }, latest, h("br", {}), range)),
+      h("span", { class: "note" },
+        `${range} a step`, h("br", {}), status.state === "hung" ? "now hung" : latest)),
     timeAxis(line));
 }

@@ -1,6 +1,8 @@
 // The answer, before anything else: who, where, what to do, and what it costs.
 
 const MAX_VERDICTS = 3;
+// These are bugs in the program, so a host in large letters would get a healthy node drained.
+const PROGRAM_FAULTS = ["deadlock", "mismatch"];
 const ENDED_STATES = ["failed", "stopped", "finished"];
 
 function verdictView(status, live) {
@@ -23,18 +25,23 @@ function incidentTitle(incident) {
 
 const incidentTone = (incident) => (isOpen(incident) ? incident.severity : "resolved");
 const incidentStanding = (incident) =>
-  isOpen(incident) ? incident.severity : `${incident.severity}, ${incident.outcome ?? "resolved"}`;
+  isOpen(incident) ? incident.severity : `over (${incident.outcome ?? "resolved"})`;
 
 function verdictCard(incident) {
   const { hosts, culprits, pods, devices, gpu_seconds_lost: lost } = incident;
   const nobody = !hosts.length && !culprits.length;
-  return h("article", { class: "verdict", "data-key": incident.id, "data-tone": incidentTone(incident) },
+  const place = culprits.length ? "Host" : "Suspect host";
+  const inProgram = PROGRAM_FAULTS.includes(incident.kind);
+  const hostFact = (key) => hosts.length > 0 && fact(key, plural(place, hosts), listed(hosts));
+  const tone = incidentTone(incident);
+  return h("article", { class: "verdict", "data-key": incident.id, "data-tone": tone },
     h("h2", {},
       h("span", {}, `${incidentTitle(incident)} · ${incidentStanding(incident)}`),
       h("span", { class: "since" }, `began ${stamp(incident.started_ns)}`)),
     h("dl", {},
-      hosts.length > 0 && fact("host", plural("Host", hosts), listed(hosts)),
+      !inProgram && hostFact("host"),
       culprits.length > 0 && fact("rank", plural("Rank", culprits), rankRanges(culprits)),
+      inProgram && hostFact("where"),
       nobody && fact("nobody", "Host", "None named"),
       pods.length > 0 && fact("pod", plural("Pod", pods), listed(pods)),
       devices.length > 0 && fact("device", plural("Device", devices), listed(devices)),
