@@ -62,7 +62,7 @@ def command(
         _check_target(html)
     replay = Replay(paths, job=settings.job, world_size=world_size)
     ticks = _with_progress(replay) if sys.stderr.isatty() else replay
-    offline = Offline(lambda job: settings)
+    offline = Offline(settings.rules_for)
     if html:
         reports, page = judge_with_page(ticks, offline)
         _write(html, page)
