@@ -21,7 +21,9 @@ def find_crash_loop(lineage: Lineage, failure: Finding | None, scene: Scene) -> 
         failure = None  # It may yet recover.
     # The failure of an attempt that is over is already among the lineage's.
     failures = lineage.failures + (failure is not None and current)
-    if lineage.barren < 2 if failure is None else failures < 2:
+    # After a hang that somebody stopped, the next failure may well be another one.
+    again = failure is not None and failures >= 2 and lineage.died >= (1 if current else 2)
+    if not again and lineage.barren < 2:
         return None
     summary = f"The job has failed {failures} times in a row without getting further."
     if failure is None:
@@ -40,7 +42,6 @@ def find_crash_loop(lineage: Lineage, failure: Finding | None, scene: Scene) -> 
         kind="crash",
         cause="crash_loop",
         severity="critical",
-        summary=summary,
-        evidence=[f"Attempt {scene.attempt.number}: {failure.summary}", *failure.evidence],
+        summary=f"{summary} The last time: {failure.summary}",
         advice=_ADVICE,
     )

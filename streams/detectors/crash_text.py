@@ -2,6 +2,7 @@
 
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detectors.finding import agree, who
+from rankwatch.streams.detectors.hang_text import stack
 from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.detectors.waits import WaitGraph
 from rankwatch.streams.state.rank import Rank
@@ -55,6 +56,8 @@ def evidence(culprits: list[int], victims: list[int], graph: WaitGraph, scene: S
             )
         elif window.calls:
             lines.append(f"Rank {number} had {window.calls[0].begin.name} under way.")
+        lines += stack(number, scene)
+        lines += [f"Rank {number} raised {n.text}" for n in window.notes if n.kind == "error"]
         if scene.sight(number) is Sight.UNRESPONSIVE:
             mute = duration(window.now_ns - window.last_ns)
             lines.append(f"Rank {number} has written nothing for {mute}.")

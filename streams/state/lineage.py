@@ -35,6 +35,8 @@ class Lineage(msgspec.Struct):
     """Attempts in a row, before this one, that ended badly and got no further."""
     failures: int = 0
     """Those, and the attempt before them if it failed after making progress."""
+    died: int = 0
+    """How many of the last attempts in a row ended with a rank's failure."""
 
     @property
     def spans(self) -> int:
@@ -132,6 +134,7 @@ class Lineage(msgspec.Struct):
         ended_well = not (failed or old.stalled) and (asked or old.pace.started)
         self.barren = 0 if ended_well or self.has_progressed(rules) else self.barren + 1
         self.failures = 0 if ended_well else self.failures + 1 if self.barren else 1
+        self.died = self.died + 1 if failed else 0
         self.best_step = max(self.best_step, self._step())
         self.previous, self.attempt = old, Attempt(old.number + 1)
         self.first_start_ns = None
