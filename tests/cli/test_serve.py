@@ -23,9 +23,9 @@ def test_serve_shows_what_a_watch_publishes_and_stops_on_a_signal(spawn, redis_s
     server = spawn("serve", "--listen", ":0", env=env)
     url = url_of(server)
     assert url.startswith("http://127.0.0.1:")
-    wait_until(lambda: orjson.loads(get(f"{url}/api/v1/incidents"))["total"], what="the hang")
+    wait_until(lambda: orjson.loads(get(f"{url}/api/v1/jobs?state=hung"))["total"], what="the hang")
     job = orjson.loads(get(f"{url}/api/v1/jobs/team%2Fllama"))
-    assert (job["state"], job["incidents"][0]["culprits"]) == ("hung", [6])
+    assert [i["culprits"] for i in job["incidents"] if i["kind"] == "hang"] == [[6]]
     assert server.stop() == 0
 
 
