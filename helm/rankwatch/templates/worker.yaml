@@ -1,0 +1,63 @@
+{{- $worker := .Values.worker }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "rankwatch.metadata" (list . "worker") | nindent 2 }}
+spec:
+  {{- if not $worker.autoscaling.enabled }}
+  replicas: {{ $worker.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "rankwatch.selectorLabels" (list . "worker") | nindent 6 }}
+  template:
+    metadata:
+      {{- include "rankwatch.podMetadata" (list . $worker "worker") | nindent 6 }}
+    spec:
+      {{- include "rankwatch.podDefaults" (list . 65532) | nindent 6 }}
+      {{- include "rankwatch.scheduling" (list . $worker "worker") | trim | nindent 6 }}
+      containers:
+        - name: worker
+          args: [worker]
+          {{- include "rankwatch.container" (list . $worker .Values.image) | nindent 10 }}
+          env:
+            - name: RANKWATCH_HEALTH_LISTEN
+              value: 0.0.0.0:8081
+            {{- include "rankwatch.workerSecrets" . | trim | nindent 12 }}
+            {{- with $worker.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: health, containerPort: 8081}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          # Fails when the worker has stopped consuming, never because Kafka or Redis is down.
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- with $worker.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- with $worker.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
+
+{{- define "rankwatch.workerSecrets" }}
+{{- include "rankwatch.kafkaSecrets" (list . .Values.kafka.existingSecret) }}
+{{- include "rankwatch.redisSecrets" . }}
+{{- range $key := list "webhook" "token" "routes" }}
+{{- include "rankwatch.secretEnv" (list (print "slack_" $key) $.Values.slack.existingSecret $key true) }}
+{{- end }}
+{{- include "rankwatch.secretEnv" (list "webhook" .Values.webhook.existingSecret "url" false) }}
+{{- include "rankwatch.secretEnv" (list "webhook_token" .Values.webhook.existingSecret "token" true) }}
+{{- include "rankwatch.secretEnv" (list "alertmanager" .Values.alertmanager.existingSecret "url" false) }}
+{{- end }}
