@@ -95,6 +95,8 @@ class _Hang:
         if lost := self._lost():
             return self._finding("node_lost", lost)
         absent = self.roots[Sight.ABSENT]
+        if absent and self.scene.ranks_are_still_appearing():
+            return None
         proven = self.scene.proof_ns is not None
         if absent and not proven and not any(rank.calls_done for rank in self.ranks.values()):
             return self._finding("never_started", absent)
@@ -175,6 +177,8 @@ class _Hang:
         windows = [self.ranks[n].window for n in involved if self.scene.sight(n) is Sight.ALIVE]
         if any(window.quiet_ns < _ALSO_QUIET * self.threshold_ns for window in windows):
             return True
+        if any(map(self._can_be_blamed, self.roots[Sight.ALIVE])):
+            return True  # It has not been quiet for the whole threshold yet.
         # The begin that was lost may be that of a checkpoint.
         return any(self.ranks[number].window.unseen_begin for number in self.roots[Sight.ALIVE])
 

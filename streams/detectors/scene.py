@@ -111,6 +111,10 @@ class Scene:
             return False
         return self.signal.healthy_ns(rank.partition, self.now_ns) >= self._silence_ns
 
+    def ranks_are_still_appearing(self) -> bool:
+        """Whether a rank that we have not heard of may be in a file that is yet to be read."""
+        return self.signal is not None and self.now_ns - self.attempt.joined_ns < self._silence_ns
+
     def in_stop_grace(self) -> bool:
         """Whether part of the job has begun to stop so recently that the rest may follow."""
         since = [self.ranks[number].leaving_ns or 0 for number in self.seen[Sight.LEAVING]]

@@ -35,6 +35,8 @@ class Attempt(msgspec.Struct):
     ranks: dict[int, Rank] = {}
     unranked: dict[str, Rank] = {}
     """Processes whose rank the source does not know. They are counted, and not judged."""
+    joined_ns: int = 0
+    """When a process was last heard of for the first time, on the detect stage's clock."""
     stalled: bool = False
     """It has hung or crashed, and not recovered."""
     timeout_ns: int | None = None

@@ -111,7 +111,7 @@ class Lineage(msgspec.Struct):
             attempt.ranks[meta.rank] = rank
         elif len(attempt.unranked) < MAX_WORLD:
             attempt.unranked[meta.process] = rank
-        attempt.world = meta.world or attempt.world
+        attempt.world, attempt.joined_ns = meta.world or attempt.world, now_ns
         attempt.number = max(attempt.number, meta.attempt or 0)
         self.first_start_ns = min(meta.ts, self.first_start_ns or meta.ts)
         return rank

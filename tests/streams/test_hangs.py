@@ -119,3 +119,12 @@ def test_ranks_that_die_of_the_watchdog_do_not_change_the_verdict():
     job.wait(10)
     assert job.verdicts == [("hang", "never_entered", [3], None)]
     assert job.status.state == "failed"
+
+
+def test_no_verdict_comes_before_the_root_itself_has_been_quiet_long_enough():
+    job = running()
+    job.stall(3)
+    job.wait(1.5)
+    job.begin("phase", "work", [3])
+    job.wait(10)
+    assert [(change.event, change.incident.culprits) for change in job.changes] == [("open", [3])]
