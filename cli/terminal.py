@@ -11,14 +11,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rankwatch.incidents import Change, Incident, Wait
-from rankwatch.ranks import name_ranks
+from rankwatch.incidents import Change, Incident
+from rankwatch.sinks.brief import chain_lines
 from rankwatch.text import printable
-from rankwatch.units import counted, duration
+from rankwatch.units import duration
 
 _SEVERITY_STYLES = {"info": "bold cyan", "warning": "bold yellow", "critical": "bold red"}
 _MOST_NAMES = 8
-_MOST_LINKS = 8
 _LABEL_WIDTH = 12
 _WIDEST = 120
 
@@ -114,24 +113,10 @@ def _headline(incident: Incident) -> Text:
 
 def _details(screen: Screen, incident: Incident) -> None:
     screen.field("Evidence", incident.evidence)
-    screen.field("Waits", _chain(incident.chain))
+    screen.field("Waits", chain_lines(incident.chain))
     screen.field("Where", [_where(incident)])
     screen.field("Cost", [_cost(incident)])
     screen.field("Advice", [incident.advice])
-
-
-def _chain(chain: Sequence[Wait]) -> list[str]:
-    if len(chain) <= _MOST_LINKS:
-        return [_link(wait) for wait in chain]
-    # The links nearest the root name the culprit, so the middle gives way.
-    hidden = f"... {counted(len(chain) - _MOST_LINKS, 'more link')} ..."
-    return [_link(chain[0]), hidden, *map(_link, chain[1 - _MOST_LINKS :])]
-
-
-def _link(wait: Wait) -> str:
-    verb = "waits" if len(wait.ranks) == 1 else "wait"
-    target = f" for {name_ranks(wait.waits_for)}" if wait.waits_for else ""
-    return f"{name_ranks(wait.ranks)} {verb} in {wait.call}{target}"
 
 
 def _where(incident: Incident) -> str:
