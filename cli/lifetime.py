@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from rankwatch.errors import ServiceError
+from rankwatch.security import RefusedError
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +29,11 @@ async def once_reachable(attempt: Callable[[], Awaitable[T]], wait_s: float = SE
         try:
             return await attempt()
         except ServiceError as error:
-            if time.monotonic() >= deadline:
+            if isinstance(error, RefusedError) or time.monotonic() >= deadline:
                 raise
             if not told:
-                log.warning("%s; waiting up to %g s for it", error, wait_s)
+                limit = f" up to {wait_s:g} s" if math.isfinite(wait_s) else ""
+                log.warning("%s; waiting%s for it", error, limit)
                 told = True
         await asyncio.sleep(0.5)
 

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from kafka import KafkaAdminClient, KafkaProducer, errors
 
 from rankwatch.batches import Batch
-from rankwatch.errors import ServiceError, SettingsError
+from rankwatch.errors import RankwatchError, ServiceError, SettingsError
 from rankwatch.producers.kafka_frames import frames
+from rankwatch.producers.kafka_login import check_login, refusal
+from rankwatch.security import RefusedError, kafka_security
 from rankwatch.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,7 @@ MAX_QUEUED_BYTES = 4 << 20
 _FRAME_OVERHEAD_BYTES = 512  # What a queued frame costs besides its content.
 _TIMEOUT_MS = 10_000
 _RETRY_S = 1.0
+_REFUSED_RETRY_S = 5.0  # Each failed login costs the broker a handshake and a line in its log.
 _ADDRESS = re.compile(r"(?:\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})")
 # Workers snapshot every few seconds, so a topic only has to outlast an outage of theirs. Kafka
 # deletes whole segments, which by default stay open for a week.
@@ -53,6 +56,7 @@ def client_options(settings: Settings) -> dict[str, Any]:
         "bootstrap_timeout_ms": _TIMEOUT_MS // 2,
         "request_timeout_ms": _TIMEOUT_MS,
         "reconnect_backoff_max_ms": 1000,
+        **kafka_security(settings),
     }
 
 
@@ -92,6 +96,7 @@ def partition_counts(settings: Settings) -> dict[str, int]:
 @contextmanager
 def admin_client(settings: Settings) -> Iterator[Any]:
     options = client_options(settings)
+    check_login(options)
     # A constructor that cannot connect leaves its I/O thread running, and close() then takes the
     # client for closed. Holding the object first lets us stop that thread.
     admin = KafkaAdminClient.__new__(KafkaAdminClient)
@@ -108,9 +113,15 @@ def admin_client(settings: Settings) -> Iterator[Any]:
 
 def _unusable(settings: Settings, error: Exception) -> ServiceError:
     where, why = ",".join(bootstrap_servers(settings)), type(error).__name__
+    if refused := refusal(where, error, settings.kafka_sasl):
+        return refused
     if isinstance(error, errors.BrokerResponseError) and not error.retriable:
         return ServiceError(f"Kafka at {where} refuses us ({why}): check its ACLs and limits")
-    return ServiceError(f"cannot reach Kafka at {where} ({why}): start it, or fix RANKWATCH_KAFKA")
+    # A listener that expects another protocol just hangs up, as a broker that is stopping does.
+    return ServiceError(
+        f"cannot reach Kafka at {where} ({why}): start it, or fix RANKWATCH_KAFKA, "
+        "RANKWATCH_KAFKA_TLS or RANKWATCH_KAFKA_SASL"
+    )
 
 
 class _Message(NamedTuple):
@@ -131,7 +142,7 @@ class Publisher:
 
     def __init__(self, settings: Settings, max_queued_bytes: int = MAX_QUEUED_BYTES) -> None:
         self._settings = settings
-        self._options = client_options(settings)
+        client_options(settings)  # Refuses wrong settings now, in the caller's thread.
         self._max_queued_bytes = max_queued_bytes
         self._changed = threading.Condition()
         self._queue: dict[int, _Message] = {}  # By ticket, oldest first.
@@ -139,6 +150,7 @@ class Publisher:
         self._tickets = 0
         self._closed = False
         self._away = False
+        self._refusal = ""
         threading.Thread(target=self._run, name="kafka-publisher", daemon=True).start()
 
     @property
@@ -178,17 +190,24 @@ class Publisher:
             try:
                 self._connect_and_send()
             except Exception as error:  # Whatever the client raises, the queue must go out.
-                if not self._away and not self._closed:
-                    known = isinstance(error, ServiceError)
-                    cause = error if known else _unusable(self._settings, error)
-                    log.warning("%s; trying on, while the traces wait in their files", cause)
-                self._away = True
-                time.sleep(_RETRY_S)
+                known = isinstance(error, RankwatchError)
+                cause = error if known else _unusable(self._settings, error)
+                self._tell(cause)
+                time.sleep(_REFUSED_RETRY_S if isinstance(cause, RefusedError) else _RETRY_S)
+
+    def _tell(self, cause: Exception) -> None:
+        """Once for an outage, and once more if Kafka then turns out to refuse us."""
+        news = not self._away
+        if isinstance(cause, RefusedError) and str(cause) != self._refusal:
+            news, self._refusal = True, str(cause)
+        if news and not self._closed:
+            log.warning("%s; trying on, while the traces wait in their files", cause)
+        self._away = True
 
     def _connect_and_send(self) -> None:
         ensure_topics(self._settings)
         producer = KafkaProducer(
-            **self._options,
+            **client_options(self._settings),
             allow_auto_create_topics=False,
             delivery_timeout_ms=_TIMEOUT_MS + 1000,
             max_block_ms=_TIMEOUT_MS,
@@ -223,5 +242,5 @@ class Publisher:
                 self._queued_bytes -= message.cost
                 self._changed.notify_all()
         if self._away:
-            self._away = False
+            self._away, self._refusal = False, ""
             log.info("Kafka is back; publishing again")

@@ -2,16 +2,19 @@
 
 import asyncio
 import re
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 from redis import exceptions
-from redis.asyncio import Redis
+from redis.asyncio import ConnectionPool, Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from rankwatch.errors import ServiceError, SettingsError
+from rankwatch.security import RefusedError, credential, distrust, present_certificate, tls_context
 from rankwatch.settings import Settings
 from rankwatch.text import printable
 
@@ -19,6 +22,14 @@ CONNECT_TIMEOUT_S = 3
 REPLY_TIMEOUT_S = 10
 
 _FORM = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]"
+
+
+class _VerifiedConnection(SSLConnection):
+    """redis-py's own context would trust the system's authorities besides the given one."""
+
+    def __init__(self, *, tls: ssl.SSLContext, **options: Any) -> None:
+        super().__init__(**options)
+        self.ssl_context.context = tls
 
 
 def connect(settings: Settings) -> Redis:
@@ -35,6 +46,7 @@ def connect(settings: Settings) -> Redis:
             # One retry replaces a connection that a restart broke. Callers wait out the rest.
             retry=Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
         )
+        _secure(client.connection_pool, settings)
         # Refuses unknown options now, not mid-run.
         client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
     except (ValueError, TypeError, exceptions.RedisError):
@@ -63,16 +75,40 @@ def service_errors(client: Redis) -> Iterator[None]:
     except (exceptions.RedisError, OSError) as error:
         options = client.connection_pool.connection_kwargs
         where = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+        if distrusted := distrust(f"Redis at {where}", error, "RANKWATCH_REDIS_CA"):
+            raise distrusted from None
         cause = str(error) or type(error).__name__
         if password := options.get("password"):
             cause = cause.replace(password, "***")
         cause = printable(cause)[:200].rstrip(".")
-        raise ServiceError(f"cannot use Redis at {where} ({cause}): {_remedy(error)}") from None
+        kind = RefusedError if isinstance(error, exceptions.AuthenticationError) else ServiceError
+        raise kind(f"cannot use Redis at {where} ({cause}): {_remedy(error)}") from None
     finally:
         # redis-py writes through `asyncio.wait_for`, which on Python 3.11 swallows a cancellation
         # that arrives as the write ends. The caller's loop would then never stop.
         if task and task.cancelling() > cancellations:
             raise asyncio.CancelledError
+
+
+def _secure(pool: ConnectionPool, settings: Settings) -> None:
+    options = pool.connection_kwargs
+    if password := credential(settings.redis_password):
+        options["password"] = password
+    if pool.connection_class is not SSLConnection:
+        if settings.redis_ca:
+            raise SettingsError(
+                "RANKWATCH_REDIS_CA is set, but TLS is off: begin RANKWATCH_REDIS with rediss://"
+            )
+        return
+    context = tls_context(settings.redis_ca, "RANKWATCH_REDIS_CA")
+    files = options.pop("ssl_certfile", None), options.pop("ssl_keyfile", None)
+    present_certificate(context, *files, "RANKWATCH_REDIS")
+    if any(key.startswith("ssl_") for key in options):
+        raise SettingsError(
+            "of the ssl_ options, RANKWATCH_REDIS takes only ssl_certfile and ssl_keyfile: "
+            "name the authority to trust in RANKWATCH_REDIS_CA"
+        )
+    pool.connection_class, options["tls"] = _VerifiedConnection, context
 
 
 def _check(url: str) -> None:
@@ -89,11 +125,14 @@ def _check(url: str) -> None:
 
 def _remedy(error: Exception) -> str:
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-        return "check the user and password in RANKWATCH_REDIS, and that user's rights"
+        return (
+            "check the user and password in RANKWATCH_REDIS or RANKWATCH_REDIS_PASSWORD, "
+            "and that user's rights"
+        )
     if isinstance(error, exceptions.OutOfMemoryError):
         return "raise its maxmemory, or lower retention_s"
     if isinstance(error, exceptions.ReadOnlyError):
         return "point RANKWATCH_REDIS at the primary"
     if isinstance(error, exceptions.ResponseError):
         return "check its log, and that nothing else writes keys under RANKWATCH_PREFIX"
-    return "check that it runs, and that RANKWATCH_REDIS names it"
+    return "check that it runs, and that RANKWATCH_REDIS names it (rediss:// for TLS)"

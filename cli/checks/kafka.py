@@ -29,6 +29,10 @@ async def look(settings: Settings) -> Survey | Finding:
 def judge(found: Survey, settings: Settings, built_on: Mapping[str, int]) -> Iterator[Finding]:
     """`built_on` holds the partition counts that Redis remembers."""
     yield Finding("kafka", "ok", f"reachable, with {counted(found.brokers, 'broker')}")
+    if settings.kafka_sasl == "PLAIN" and not settings.kafka_tls:
+        detail = "PLAIN without TLS sends the password in the clear"
+        fix = "use a SASL_SSL listener, with RANKWATCH_KAFKA_TLS=true"
+        yield Finding("kafka.security", "warning", detail, fix)
     present = {topic.name for topic in found.topics}
     for name in (settings.events_topic, settings.windows_topic):
         if name not in present:

@@ -12,15 +12,16 @@ from aiokafka import AIOKafkaConsumer, TopicPartition  # type: ignore[import-unt
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError  # type: ignore[import-untyped]
 from faust.exceptions import ProducerSendError
 from faust.types import TP
+from faust.types.auth import CredentialsT
 
 from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
+from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage, TooLargeError
 from rankwatch.streams.agents.health import describe
 from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.stages import judge_by
 from rankwatch.streams.agents.tasks import first_to_end
 from rankwatch.streams.agents.watchdog import Watchdog
 
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _ANSWER_S = 5
 _STILL_S = 10
+_NOT_JOINED = "it has not joined the consumer group"
 
 
 class KafkaBus:
@@ -42,10 +44,12 @@ class KafkaBus:
         self, settings: Settings, servers: list[str], detect_partitions: int, session_s: float
     ) -> None:
         self.detect_partitions = detect_partitions
+        security = kafka_security(settings)
         self.app: faust.App = App(
             f"{settings.prefix}.workers",
             broker=[f"kafka://{server}" for server in servers],
             broker_client_id="rankwatch-worker",
+            broker_credentials=_credentials(security),
             broker_session_timeout=session_s,
             broker_heartbeat_interval=session_s / 10,
             broker_rebalance_timeout=max(30, session_s),
@@ -59,7 +63,9 @@ class KafkaBus:
             topic_allow_declare=False,
             topic_disable_leader=True,
         )
-        self.probe = AIOKafkaConsumer(bootstrap_servers=servers, client_id="rankwatch-probe")
+        self.probe = AIOKafkaConsumer(
+            bootstrap_servers=servers, client_id="rankwatch-probe", **security
+        )
         self._topics: dict[Stage, str] = {
             "join": settings.events_topic,
             "detect": settings.windows_topic,
@@ -128,6 +134,18 @@ class KafkaBus:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, loop))
 
 
+def _credentials(security: Mapping[str, Any]) -> CredentialsT | None:
+    context = security.get("ssl_context")
+    if "sasl_mechanism" in security:
+        return faust.SASLCredentials(
+            username=security["sasl_plain_username"],
+            password=security["sasl_plain_password"],
+            mechanism=security["sasl_mechanism"],
+            ssl_context=context,  # Given to the app instead, it is ignored.
+        )
+    return faust.SSLCredentials(context) if context else None
+
+
 @contextlib.asynccontextmanager
 async def answering(within_s: float | None = _ANSWER_S) -> AsyncIterator[None]:
     try:
@@ -157,11 +175,11 @@ class Worker:
     ) -> None:
         self._bus = KafkaBus(settings, servers, detect_partitions, session_s)
         self._app = self._bus.app
-        self.pipeline = Pipeline(self._bus, store, settings)
-        self._rules_for = rules_for or settings.rules_for
+        self.pipeline = Pipeline(self._bus, store, settings, rules_for=rules_for)
         self._watchdog = Watchdog(patience_s)
         self._joined = False
         self._stopping = False
+        self._unready: str | None = _NOT_JOINED
         self._app.on_partitions_revoked.connect(self._on_revoked)
         self._app.on_partitions_assigned.connect(self._on_assigned)
 
@@ -177,6 +195,14 @@ class Worker:
                     async with answering():
                         await self._bus.probe.stop()
                         await self._app.stop()
+
+    def why_stalled(self) -> str | None:
+        """Why it has stopped consuming although Kafka and Redis answer. Any thread may ask."""
+        return self._watchdog.overdue
+
+    def why_unready(self) -> str | None:
+        """Why it is not at work, whoever's fault that is. Any thread may ask."""
+        return "it is stopping" if self._stopping else self.why_stalled() or self._unready
 
     async def _consume(self) -> None:
         try:
@@ -198,7 +224,6 @@ class Worker:
             return
         slots = sorted(self._bus.slot(tp) for tp in self._app.consumer.assignment())
         self.pipeline.assign(slots)
-        judge_by(self.pipeline.partitions, self._rules_for)
         self._joined = True
         joins = [slot.partition for slot in slots if slot.stage == "join"]
         detects = [slot.partition for slot in slots if slot.stage == "detect"]
@@ -206,14 +231,16 @@ class Worker:
 
     async def _guard(self) -> None:
         while True:
-            self._watchdog.report(self._fault())
+            fault = self._fault()
+            self._watchdog.report(fault)
+            self._unready = "Kafka or Redis does not answer" if self.pipeline.in_outage else fault
             await asyncio.sleep(0.5)
 
     def _fault(self) -> str | None:
         if self.pipeline.in_outage:
             return None
         if not self._joined:
-            return "it cannot join the consumer group"
+            return _NOT_JOINED
         for partition in self.pipeline.partitions:
             if time.monotonic() - partition.moved_at > _STILL_S:
                 return f"{partition.slot} stands still"

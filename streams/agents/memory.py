@@ -14,7 +14,7 @@ from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage
 from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.stages import Observers, judge_by
+from rankwatch.streams.agents.stages import Observers
 from rankwatch.wire import BATCHES
 
 _STAGES: tuple[Stage, ...] = ("join", "detect")
@@ -75,8 +75,7 @@ class LocalAgents:
         rules_for: Callable[[str], Rules] | None = None,
     ) -> None:
         self._bus = MemoryBus()
-        self.pipeline = Pipeline(self._bus, store, settings, observers)
-        self._rules_for = rules_for or settings.rules_for
+        self.pipeline = Pipeline(self._bus, store, settings, observers, rules_for)
         self._poll_s = settings.poll_s
         self._started = asyncio.Event()
 
@@ -95,7 +94,6 @@ class LocalAgents:
             await app.start()
             app.flow_control.resume()  # On Kafka, the first assignment does this.
             self.pipeline.assign(Slot(stage, 0) for stage in _STAGES)
-            judge_by(self.pipeline.partitions, self._rules_for)
             self._started.set()
             await self.pipeline.run()
         finally:

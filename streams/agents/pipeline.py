@@ -9,6 +9,7 @@ import faust
 
 from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
+from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.bus import Bus, Slot
 from rankwatch.streams.agents.health import Monitor
@@ -27,12 +28,17 @@ class Pipeline:
     """Attaches the agents to the bus's app. They work on the partitions given to `assign`."""
 
     def __init__(
-        self, bus: Bus, store: StateStore, settings: Settings, observers: Observers | None = None
+        self,
+        bus: Bus,
+        store: StateStore,
+        settings: Settings,
+        observers: Observers | None = None,
+        rules_for: Callable[[str], Rules] | None = None,
     ) -> None:
         self._monitor = Monitor()
         self.health = self._monitor.health
         self._bus = bus
-        self._settings = settings
+        self._rules_for = rules_for or settings.rules_for
         self._observers = observers or Observers()
         self._context = Context(bus, store, self._monitor, settings.snapshot_s)
         self._outbox = Outbox(bus, self._monitor)
@@ -61,7 +67,7 @@ class Pipeline:
                 self._joins[slot.partition] = JoinPartition(slot, self._context, self._outbox)
             else:
                 self._detects[slot.partition] = DetectPartition(
-                    slot, self._context, lambda job: self._settings
+                    slot, self._context, self._rules_for
                 )
 
     async def release(self) -> None:

@@ -1,7 +1,7 @@
 """The two stages, each as one partition sees it."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rankwatch.incidents import Change
@@ -65,7 +65,7 @@ class JoinPartition(Partition):
 class DetectPartition(Partition):
     def __init__(self, slot: Slot, context: Context, rules_for: Callable[[str], Rules]) -> None:
         super().__init__(slot, context)
-        self.rules_for = rules_for
+        self._rules_for = rules_for
         self._changes: list[Change] = []
         self._reports: dict[str, JobReport] = {}
 
@@ -91,7 +91,7 @@ class DetectPartition(Partition):
                 observers.on_change(change)
 
     def _restore(self, snapshot: bytes | None) -> None:
-        self._judge = Judge(self.rules_for, snapshot)
+        self._judge = Judge(self._rules_for, snapshot)
 
     def _apply(self, frame: bytes) -> None:
         self._judge.apply(WINDOWS.decode(frame), time.time_ns())
@@ -119,10 +119,3 @@ class DetectPartition(Partition):
         if excess := len(changes) - len(self._changes):
             text = f"{self.slot} drops its oldest alerts, which Redis has not taken"
             self._monitor.trouble("changes_dropped", text, excess)
-
-
-def judge_by(partitions: Iterable[Partition], rules_for: Callable[[str], Rules]) -> None:
-    """Gives partitions their thresholds. Call it as they are assigned, before they restore."""
-    for partition in partitions:
-        if isinstance(partition, DetectPartition):
-            partition.rules_for = rules_for

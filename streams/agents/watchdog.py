@@ -36,6 +36,11 @@ class Watchdog:
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
 
+    @property
+    def overdue(self) -> str | None:
+        """The fault, once it has used up half of the patience."""
+        return self._reason if self._misses > _CHECKS // 2 else None
+
     def report(self, fault: str | None) -> None:
         """Say what is wrong, or None. Only a None within every `patience_s` keeps us alive."""
         self._reason = fault or _LOOP_BLOCKED
