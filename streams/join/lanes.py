@@ -1,6 +1,7 @@
 """Counters of one process for each group and each point-to-point peer."""
 
 import hashlib
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import msgspec
@@ -11,6 +12,9 @@ from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, Signature
 
 SIGNATURES_PER_WINDOW = 256
+
+LaneKey = str | tuple[str, int, str | None]
+"""A group's name; or the direction, peer and group of sends or receives."""
 
 SAME_SIZE = frozenset(
     {
@@ -33,7 +37,8 @@ class Declared(msgspec.Struct, gc=False):
     seat: tuple[int, int] | None = None
 
 
-class LaneState(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class LaneState:
     index: int
     op: str
     name: str
@@ -45,7 +50,7 @@ class LaneState(msgspec.Struct, gc=False):
     closed: int = 0
     """Calls that ended since the last mark. It falls short of `done - marked` by the lost ones."""
     wait_ns: int = 0
-    recent: list[Begin] = []
+    recent: list[Begin] = field(default_factory=list)
     """Collectives with consecutive numbers up to `entered`, not yet reported or still open."""
 
     def report(self, group: Declared | None) -> Lane:

@@ -1,6 +1,7 @@
 """Splits a process's time into steps, and each step into own time and waiting."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -23,7 +24,8 @@ class Boundary(msgspec.Struct, gc=False):
     excused: bool
 
 
-class Marker(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Marker:
     """The mark in progress. The process updates the totals as calls end."""
 
     start_ns: int
@@ -38,10 +40,10 @@ class Marker(msgspec.Struct, gc=False):
     saw_p2p: bool = False
     data_ns: int = 0
     excused: bool = False
-    overlaps: list[tuple[int, int]] = []
+    overlaps: list[tuple[int, int]] = field(default_factory=list)
     """Disjoint stretches of waiting that a call which is still open may turn out to cover."""
-    pending: list[Boundary] = []
-    unsent: list[Mark] = []
+    pending: list[Boundary] = field(default_factory=list)
+    unsent: list[Mark] = field(default_factory=list)
     count: int = 0
 
     def restart(self, ts: int) -> None:
@@ -52,7 +54,7 @@ class Marker(msgspec.Struct, gc=False):
             self.upstream, self.saw_p2p = None, False
         self.overlaps.clear()
 
-    def waited(self, start: int, end: int, wait_ns: int, others_open: bool) -> None:
+    def waited(self, start: int, end: int, wait_ns: int, others_open: Sized) -> None:
         """Count the `wait_ns` from `start` to `end` as waiting, unless counted already."""
         own_ns = start - self.busy_until
         if own_ns < 0:

@@ -1,10 +1,9 @@
 """Pairs the begins and ends of one process. Every event passes through here: keep it lean."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
-
-import msgspec
 
 from rankwatch.events import (
     Begin,
@@ -16,7 +15,7 @@ from rankwatch.events import (
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
 from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
-from rankwatch.streams.join.lanes import Declared, LaneState, identify
+from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
 from rankwatch.windows import EXCUSED_PHASES
@@ -29,45 +28,46 @@ OTHER_OPERATIONS = "(other)"
 V = TypeVar("V")
 
 
-class Process(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Process:
     """All that is known of one process. Repeated records change nothing.
 
-    It is in no reference cycle, and `gc=False` makes setting its fields several times faster.
+    It and its parts are dataclasses, whose fields Python sets far faster than a Struct's.
     """
 
     meta: Meta
     marker: Marker
     last_ns: int
     progress_ns: int
-    groups: dict[str, Declared] = {}
-    lanes: dict[str, LaneState] = {}
-    calls: dict[int, tuple[Begin, str]] = {}
+    groups: dict[str, Declared] = field(default_factory=dict)
+    lanes: dict[LaneKey, LaneState] = field(default_factory=dict)
+    calls: dict[int, tuple[Begin, LaneKey]] = field(default_factory=dict)
     """Open collectives, sends and receives, each with the key of its lane."""
-    spans: dict[int, Begin] = {}
+    spans: dict[int, Begin] = field(default_factory=dict)
     """Other open spans."""
-    abandoned: dict[int, Begin] = {}
+    abandoned: dict[int, Begin] = field(default_factory=dict)
     """Spans that whole steps have passed by. They hold up nobody, and count if they ever end."""
-    skipped_ids: dict[int, None] = {}
-    early_ends: dict[int, End] = {}
+    skipped_ids: dict[int, None] = field(default_factory=dict)
+    early_ends: dict[int, End] = field(default_factory=dict)
     last_id: int = -1
     last_call: Begin | None = None
     last_done_id: int = -1
-    failed: tuple[Begin, str, str, int] | None = None
+    failed: tuple[Begin, LaneKey, str, int] | None = None
     """The call that failed last, its lane, the error, and `last_done_id` at the time."""
     open_step: Begin | None = None
     step: int | None = None
     boundary_id: int = -1
     """The newest span at the last step boundary."""
     sweep_below: int = -1
-    pattern: Pattern | None = msgspec.field(default_factory=Pattern)
+    pattern: Pattern | None = field(default_factory=Pattern)
     """None once the process has shown a step span."""
-    operations: dict[str, list[int]] = {}
+    operations: dict[str, list[int]] = field(default_factory=dict)
     lost: int = 0
     dropped: int = 0
     enqueues: bool = False
-    transfers: dict[str, None] = {}
+    transfers: dict[str, None] = field(default_factory=dict)
     """The operations that are network transfers."""
-    facts: Facts = msgspec.field(default_factory=Facts)
+    facts: Facts = field(default_factory=Facts)
 
     @classmethod
     def start(cls, meta: Meta) -> "Process":
@@ -107,7 +107,7 @@ class Process(msgspec.Struct, gc=False):
                 if event.id > self.last_done_id:
                     self.last_done_id = event.id
                 marker = self.marker
-                marker.waited(start, end, took_ns, bool(calls))
+                marker.waited(start, end, took_ns, calls)
                 if lane.peer is not None and not marker.saw_p2p:
                     marker.saw_p2p = True
                     marker.upstream = lane.peer if lane.op == "recv" else None
@@ -123,7 +123,7 @@ class Process(msgspec.Struct, gc=False):
                 if event.cat == "coll":
                     self._begin_call(event, event.group or "")
                 elif event.cat == "p2p":
-                    self._begin_call(event, f"\0{event.name}{event.peer}\0{event.group}")
+                    self._begin_call(event, (event.name, event.peer or 0, event.group))
                 elif event.cat in _SPAN_CATEGORIES:
                     self._begin_span(event)
                 if self.early_ends and event.id in self.early_ends:
@@ -153,7 +153,7 @@ class Process(msgspec.Struct, gc=False):
         self.last_id = span_id
         return True
 
-    def _begin_call(self, event: Begin, key: str) -> None:
+    def _begin_call(self, event: Begin, key: LaneKey) -> None:
         seq = event.seq
         lane = self.lanes.get(key) or self._new_lane(event, key)
         if lane is None or seq is None:
@@ -174,7 +174,7 @@ class Process(msgspec.Struct, gc=False):
             if index is not None:
                 self._end_step(index, event.ts)
 
-    def _new_lane(self, event: Begin, key: str) -> LaneState | None:
+    def _new_lane(self, event: Begin, key: LaneKey) -> LaneState | None:
         if len(self.lanes) >= MAX_LANES or event.seq is None:
             return None
         op, peer = ("coll", None) if event.cat == "coll" else (event.name, event.peer)
@@ -248,7 +248,7 @@ class Process(msgspec.Struct, gc=False):
                 self.open_step = None
                 self._end_step(self.step or 0, event.ts)
         elif begin.cat == "opaque":
-            marker.waited(start, event.ts, event.ts - start, bool(self.calls))
+            marker.waited(start, event.ts, event.ts - start, self.calls)
             self.last_done_id = max(self.last_done_id, event.id)
             self._close_marks(event.id)
         elif begin.cat == "phase":

@@ -1,6 +1,7 @@
 """Sums up a process as a window."""
 
 from rankwatch.limits import MAX_OPERATIONS
+from rankwatch.streams.join.lanes import LaneKey
 from rankwatch.streams.join.process import Process
 from rankwatch.windows import OpenCall, Window
 
@@ -81,7 +82,7 @@ def _oldest_calls(process: Process) -> list[OpenCall]:
     if process.failed and process.failed[3] == process.last_done_id:
         begin, key, error, _ = process.failed
         calls.append(OpenCall(process.lanes[key].index, begin, False, error))
-    taken: dict[str, int] = {}
+    taken: dict[LaneKey, int] = {}
     for begin, key in process.calls.values():
         lane = process.lanes[key]
         # Once a later call of its lane has completed, an open call has only lost its end.
