@@ -203,6 +203,9 @@ def _print_sources(screen: Screen, sources: Sequence[Source], world: int) -> Non
 def _print_gaps(screen: Screen, job: JobStatus) -> None:
     """What the verdict could not take into account."""
     gaps = []
+    if pods := job.pods_without_ranks:
+        more = job.pods_without_ranks_count - len(pods)
+        gaps.append(f"Pods without ranks: {', '.join(pods)}{f' and {more:,} more' if more else ''}")
     if job.lost_records:
         gaps.append(f"{counted(job.lost_records, 'record')} never arrived or found no partner.")
     if job.dropped_records:

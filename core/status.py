@@ -6,6 +6,9 @@ from rankwatch.incidents import Incident
 
 STATUS_VERSION = 1
 
+POD_SOURCE = "pod"
+"""The source of the placeholder process by which a sidecar reports a pod that has no ranks."""
+
 JOB_STATES = (
     "hung",
     "failed",
@@ -95,6 +98,9 @@ class JobStatus(msgspec.Struct, kw_only=True):
     transfers: list[Transfers] = []
     """Slowest on average first."""
     sources: list[Source] = []
+    pods_without_ranks: list[str] = []
+    """The first few pods whose sidecar runs and has found no rank."""
+    pods_without_ranks_count: int = 0
     updated_ns: int = 0
     """The worker's clock when live, trace time in a replay."""
 

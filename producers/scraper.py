@@ -2,6 +2,7 @@
 
 import http.client
 import logging
+import os
 import re
 import socket
 import threading
@@ -19,8 +20,10 @@ from rankwatch.errors import SettingsError
 from rankwatch.events import TRACE_VERSION, Event, Meta
 from rankwatch.producers.formats.telemetry.metrics import NO_METRIC, SOURCE, Reading, parse
 from rankwatch.producers.formats.telemetry.records import name, plain
-from rankwatch.producers.tailer.roster import DEFAULT_JOB, HEARTBEAT_NS
+from rankwatch.producers.identity import identity_of
+from rankwatch.producers.tailer.roster import HEARTBEAT_NS
 from rankwatch.settings import Settings
+from rankwatch.status import POD_SOURCE
 from rankwatch.text import printable
 from rankwatch.units import SECOND, to_ns
 
@@ -104,7 +107,8 @@ class Scraper:
         urls = enumerate(settings.scrape_urls, 1)
         self._exporters = list(dict.fromkeys(Exporter.at(url, number) for number, url in urls))
         self._settings = settings
-        self._origin = origin_of(settings)
+        self._identity = identity_of(settings, os.environ)
+        self._origin = self._identity.origin
         self._clock = clock
         self._stopped = threading.Event()
         self._lock = threading.Lock()
@@ -112,7 +116,7 @@ class Scraper:
         self._traced: tuple[str, int] | None = None
         """The job of the traces, and when they were last written."""
         self._nameless_until_ns = clock() + (JOB_WAIT_NS if tailing else 0)
-        self._job: str | None = None
+        self._job = ""
         self._hosts: dict[str, _Host] = {}
         self._due_ns = 0
 
@@ -129,7 +133,7 @@ class Scraper:
     def notice(self, batches: Iterable[Batch]) -> None:
         """Learns the job from a tailer's batches: the one whose files were clearly written last."""
         for batch in batches:
-            if batch.chunks:
+            if batch.chunks and batch.chunks[0].meta.source != POD_SOURCE:
                 written_ns = self._clock() - min(chunk.age_ns for chunk in batch.chunks)
                 job, last_ns = self._traced or (batch.job, written_ns)
                 if batch.job == job or written_ns > last_ns + JOB_WAIT_NS:
@@ -138,13 +142,14 @@ class Scraper:
     def poll(self, goodbye: bool = False) -> list[Batch]:
         """New readings, and the heartbeats that are due."""
         now_ns = self._clock()
-        job = self._settings.job or (self._traced[0] if self._traced else None)
+        job = self._identity.fixed_job or (self._traced[0] if self._traced else None)
         if job is None and now_ns < self._nameless_until_ns:
             return []
         batches: list[Batch] = []
-        if (job or DEFAULT_JOB) != self._job:
+        job = job or self._identity.job()
+        if job != self._job:
             batches += self._batches({}, now_ns, goodbye=True)
-            self._job, self._hosts = job or DEFAULT_JOB, {}
+            self._job, self._hosts = job, {}
         news = self._take(now_ns)
         if news or goodbye or now_ns >= self._due_ns:
             self._due_ns = now_ns + HEARTBEAT_NS
@@ -180,9 +185,7 @@ class Scraper:
             chunk = Chunk(host.meta, host.file, host.sent, events, behind=stale, age_ns=idle_ns)
             chunk.idle_ns = 0 if stale else idle_ns
             host.sent += len(events)
-            batches.append(
-                Batch(self._job or DEFAULT_JOB, label, [chunk], [], self._origin, goodbye)
-            )
+            batches.append(Batch(self._job, label, [chunk], [], self._origin, goodbye))
         return batches
 
     def _run(self, exporter: Exporter) -> None:
@@ -227,7 +230,7 @@ class Scraper:
 
 
 def origin_of(settings: Settings) -> Origin:
-    return Origin(settings.node, settings.pod, settings.namespace)
+    return identity_of(settings, os.environ).origin
 
 
 def _readings(text: str) -> tuple[list[Reading], str | None]:

@@ -23,8 +23,15 @@ class Shipper:
     """Reads on a thread of its own, so that a hung disk stops neither heartbeats nor an exit."""
 
     def __init__(
-        self, tailer: Tailer, publisher: Publisher, poll_s: float, scraper: Scraper | None = None
+        self,
+        tailer: Tailer,
+        publisher: Publisher,
+        poll_s: float,
+        scraper: Scraper | None = None,
+        goodbye: bool = True,
     ) -> None:
+        """Without `goodbye`, the end of this producer says nothing of the jobs that it follows."""
+        self._goodbye = goodbye
         self._scraper = scraper
         self._tailer = tailer
         self._publisher = publisher
@@ -56,9 +63,9 @@ class Shipper:
         if wait([reading], until(_READ_BY_S)).done:
             reading.result()
         else:
-            self._publisher.publish(self._tailer.standstill(goodbye=True))
+            self._publisher.publish(self._tailer.standstill(goodbye=self._goodbye))
         if self._scraper:
-            self._publisher.publish(self._scraper.poll(goodbye=True))
+            self._publisher.publish(self._scraper.poll(goodbye=self._goodbye))
         if not self._publisher.flush(until(_FLUSHED_BY_S)):
             log.warning("stopping before Kafka has taken everything; a restart sends the rest")
         wait([_in_background(self._save_if_delivered)], until(_SAVED_BY_S))
@@ -76,7 +83,8 @@ class Shipper:
         drained_by = time.monotonic() + _DRAINED_BY_S
         while self._tailer.behind and not self._publisher.full and time.monotonic() < drained_by:
             self._publisher.publish(self._tailer.poll())
-        ticket = self._publisher.publish(self._tailer.goodbye())
+        last = self._tailer.goodbye() if self._goodbye else self._tailer.poll()
+        ticket = self._publisher.publish(last)
         self._unsaved = ticket, self._tailer.checkpoint()
         self._tailer.close()
 

@@ -52,6 +52,10 @@ class Job(msgspec.Struct):
 
     def tick(self, now_ns: int, rules: Rules, signal: Signal | None, final: bool) -> list[Change]:
         """Judge the job. `signal` is None in a replay."""
+        self.sources.forget_silent_pods(now_ns)
+        if self.sources.only_pods:
+            self.state = "starting" if self.sources.pods else "stopped"
+            return []
         self._follow_restarts(rules, now_ns)
         scenes = self.sources.look(rules, now_ns, signal, final)
         main, scene = next(iter(scenes.items()))

@@ -1,5 +1,7 @@
 """Describes a job and its ranks for people and for the API."""
 
+import heapq
+
 from rankwatch.incidents import SEVERITIES, Incident
 from rankwatch.limits import MAX_OPERATIONS, MAX_PROBLEMS
 from rankwatch.rules import Rules
@@ -12,6 +14,11 @@ from rankwatch.streams.state.signal import Signal
 from rankwatch.units import SECOND, counted, duration
 
 _NOTABLE_QUIET_NS = 2 * SECOND
+_MOST_PODS = 16
+_NO_RANKS_ADVICE = (
+    "If training has begun, check that it keeps the pod's PYTHONPATH and RANKWATCH_TRACE_DIR, "
+    "and read the sidecar's log."
+)
 _UNOBSERVED = {
     Sight.SILENT: "its producer is silent",
     Sight.BEHIND: "its producer is catching up",
@@ -50,7 +57,10 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         sources=[
             Source(name, len(lineage.attempt.ranks), sorted(lineage.attempt.cannot))
             for name, lineage in sorted(job.sources.lineages.items())
+            if not job.sources.only_pods
         ],
+        pods_without_ranks=heapq.nsmallest(_MOST_PODS, job.sources.pods),
+        pods_without_ranks_count=len(job.sources.pods),
         updated_ns=now_ns,
     )
     status.summary = _summary(status, judged=bool(attempt.ranks))
@@ -70,6 +80,11 @@ def _summary(status: JobStatus, judged: bool) -> str:
     if worst and worst.is_open:
         return worst.summary
     ranks = counted(status.ranks_seen, "rank")
+    if not judged and status.pods_without_ranks:
+        pods = counted(status.pods_without_ranks_count, "pod")
+        return f"No ranks yet from {pods}. {_NO_RANKS_ADVICE}"
+    if not status.sources:
+        return "No rank was seen under this name: its pods have ended, or their traces name a job."
     if not judged:
         return "No fault found, but the input names no ranks, so none could be compared."
     pace = f", {duration(status.step_ns)} a step" if status.step_ns else ""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from rankwatch.rules import Rules
+from rankwatch.status import POD_SOURCE
 from rankwatch.streams.detectors.finding import STALL, Finding
 from rankwatch.streams.detectors.hardware import Hardware
 from rankwatch.streams.detectors.no_signal import SIGNAL
@@ -12,15 +13,24 @@ from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.diagnosis import diagnose
 from rankwatch.streams.state.lineage import Lineage
 from rankwatch.streams.state.signal import Signal
-from rankwatch.units import to_ns
+from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Window, Windows
 
 _MAX_SOURCES = 16
+_MAX_PODS = 65_536
+_POD_SILENCE_NS = 60 * SECOND
 
 
 class Sources(msgspec.Struct):
     lineages: dict[str, Lineage] = {}
     hardware: Hardware = msgspec.field(default_factory=Hardware)
+    pods: dict[str, int] = {}
+    """When each pod without ranks was last heard of."""
+
+    @property
+    def only_pods(self) -> bool:
+        """Nothing has been traced yet. An empty lineage then keeps the job in the reports."""
+        return POD_SOURCE in self.lineages
 
     @property
     def main(self) -> str:
@@ -35,12 +45,27 @@ class Sources(msgspec.Struct):
 
     def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
         name = window.meta.source
+        if name == POD_SOURCE:
+            self._hear_pod(window, message, now_ns)
+            return
+        self.lineages.pop(POD_SOURCE, None)
         if name not in self.lineages and len(self.lineages) < _MAX_SOURCES:
             self.lineages[name] = Lineage()
         if lineage := self.lineages.get(name):
             lineage.apply(window, message, now_ns, rules)
             if lineage.attempt.rows.overfull:
                 lineage.attempt.digest_steps(rules, now_ns)
+
+    def forget_silent_pods(self, now_ns: int) -> None:
+        self.pods = {pod: ns for pod, ns in self.pods.items() if now_ns - ns < _POD_SILENCE_NS}
+
+    def _hear_pod(self, window: Window, message: Windows, now_ns: int) -> None:
+        if not self.lineages:
+            self.lineages[POD_SOURCE] = Lineage()
+        if message.goodbye or window.off is not None:
+            self.pods.pop(message.host, None)
+        elif message.host in self.pods or len(self.pods) < _MAX_PODS:
+            self.pods[message.host] = now_ns
 
     def look(
         self, rules: Rules, now_ns: int, signal: Signal | None, final: bool

@@ -52,6 +52,9 @@ class Discovery:
         self._troubles, self.entries = troubles, len(names)
         return files
 
+    def is_container_log(self, path: str) -> bool:
+        return False
+
     def _list(self, folder: str) -> list[str]:
         paths = (os.path.join(folder, name) for name in sorted(os.listdir(folder)))
         return [path for path in paths if path != self._exclude]

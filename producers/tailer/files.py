@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rankwatch.events import Event
 from rankwatch.producers.tailer.discovery import Discovery, Inode
 from rankwatch.producers.tailer.reader import Reader
-from rankwatch.producers.tailer.roster import Roster
+from rankwatch.producers.tailer.rosters import Rosters
 from rankwatch.producers.tailer.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -25,14 +25,14 @@ class Files:
     def __init__(
         self,
         discovery: Discovery,
-        roster: Roster,
+        rosters: Rosters,
         seeds: dict[str, list[Event]],
         clock: Callable[[], int],
     ) -> None:
         self.scanned_ns = clock()
         """When the last scan began."""
         self._discovery = discovery
-        self._roster = roster
+        self._rosters = rosters
         self._seeds = seeds
         self._clock = clock
         self._traces: dict[Inode, Trace] = {}
@@ -76,7 +76,7 @@ class Files:
 
     def close(self) -> None:
         for trace in self:
-            trace.reader.close()
+            trace.close()
 
     def _scan(self, now_ns: int) -> None:
         found = self._discovery.scan()
@@ -87,10 +87,22 @@ class Files:
         seeds = self._seeds
         if found.keys() - self._traces.keys():
             seeds = seeds | {trace.reader.path: trace.seed for trace in self}
+        logs = {t.reader.path: inode for inode, t in self._traces.items() if t.container_log}
         for inode, path in found.items():
-            if inode not in self._traces:
-                seed = seeds.get(path, [])
-                self._traces[inode] = Trace(Reader(path, inode), self._roster, seed, self._clock)
+            if inode in self._traces:
+                continue
+            reader = Reader(path, inode)
+            if path in logs:
+                self._traces[inode] = self._traces.pop(logs[path])
+                self._traces[inode].continue_in(reader)
+            else:
+                self._traces[inode] = Trace(
+                    reader,
+                    self._rosters.of(path),
+                    seeds.get(path, []),
+                    self._clock,
+                    self._discovery.is_container_log(path),
+                )
                 self._seeds.pop(path, None)
         for inode, trace in self._traces.items():
             trace.listed = inode in found
@@ -115,7 +127,7 @@ class Files:
                 trace.reader.path,
                 trace.unread,
             )
-        trace.reader.close()
+        trace.close()
         del self._traces[inode]
         self._deleted_ns.pop(inode, None)
         self._open.pop(trace, None)

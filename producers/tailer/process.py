@@ -47,6 +47,8 @@ class Process:
         self.parts: dict[str, Part] = {}
         self.groups: dict[str, Group] = {}
         self.ending: Exit | Off | None = None
+        self.dismissed = False
+        """Its pod has gone, and the workers have been told."""
         self.active_ns = now_ns
         """When its last event had been read."""
         self.sight = Sight(behind=True, age_ns=0, looked_ns=now_ns)
@@ -79,6 +81,11 @@ class Process:
         self.remember(groups)
         self._standing_due_ns = self.active_ns = now_ns
         self._idle_ns = 0
+
+    def lose_sight(self, reason: str, now_ns: int) -> None:
+        """Goes out as a standing event, since its place among the others is not known."""
+        if self.ending is None:
+            self.announce([Off(self.meta.ts, reason)], now_ns)
 
     def take(self, part: Part, first: int, events: list[Event], now_ns: int) -> None:
         """Accepts events from position `first` of a part. Those already sent are not sent again."""

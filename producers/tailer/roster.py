@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from rankwatch.batches import Batch, Origin, Skips
+from rankwatch.batches import Batch, Skips
 from rankwatch.events import Meta
 from rankwatch.limits import MAX_PROCESSES_PER_HOST
+from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer.process import Process
 
 log = logging.getLogger(__name__)
@@ -17,17 +18,19 @@ log = logging.getLogger(__name__)
 HEARTBEAT_NS = 700_000_000  # Under a second by more than a poll.
 ENDED_NS = 60_000_000_000  # Long enough for the goodbye that follows the end of a pod's ranks.
 GONE_NS = 10_000_000_000
-DEFAULT_JOB = "default"
 
 _Key = tuple[str, str]
 
 
 class Roster:
-    def __init__(self, job: str | None, origin: Origin, sent: dict[str, int]) -> None:
+    def __init__(self, identity: Identity, sent: dict[str, int]) -> None:
         self.processes: dict[str, Process] = {}
-        self._job = job
-        self._origin = origin
-        self._hostname = socket.gethostname()
+        self.has_ranks = False
+        self.gone = False
+        """Its pod is no more: each process is sent to its end, with a goodbye."""
+        self._hostname = identity.origin.pod or socket.gethostname()
+        self._identity = identity
+        self._origin = identity.origin
         self._sent_before = sent
         self._named_jobs: set[str] = set()
         self._due_ns: dict[_Key, int] = {}
@@ -36,6 +39,7 @@ class Roster:
         self._overflowed = False
 
     def notice(self, meta: Meta) -> None:
+        self.has_ranks |= meta.rank is not None
         if meta.job and len(self._named_jobs) < 2:
             self._named_jobs.add(meta.job)
 
@@ -53,9 +57,9 @@ class Roster:
             self._overflowed = True
             return None
         self.notice(meta)
-        only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else DEFAULT_JOB
+        only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else None
         process = self.processes[meta.process] = Process(
-            meta, self._job or meta.job or only, now_ns
+            meta, self._identity.job(meta.job, only), now_ns
         )
         return process
 
@@ -75,17 +79,20 @@ class Roster:
         self, now_ns: int, skips: Iterable[tuple[Process, Skips]], goodbye: bool
     ) -> list[Batch]:
         """A batch for each job and host that has news, or is due a heartbeat."""
+        goodbye |= self.gone
         live: defaultdict[_Key, list[Process]] = defaultdict(list)
         for name, process in list(self.processes.items()):
             if now_ns - process.seen_ns > GONE_NS and not process.has_news:
                 del self.processes[name]
-            elif process.has_news or not process.ending or now_ns - process.active_ns <= ENDED_NS:
+            elif process.has_news or _is_live(process, now_ns):
                 live[self._key(process)].append(process)
         batches: dict[_Key, Batch] = {}
         for key, processes in live.items():
             if goodbye or now_ns >= self._due_ns.get(key, 0) or any(p.has_news for p in processes):
                 chunks = [chunk for process in processes for chunk in process.chunks(now_ns)]
                 batches[key] = Batch(*key, chunks, origin=self._origin, goodbye=goodbye)
+                for process in processes:
+                    process.dismissed = self.gone and not process.sight.behind
         for process, skipped in skips:
             if batch := batches.get(self._key(process)):
                 batch.skips.append(skipped)
@@ -107,6 +114,10 @@ class Roster:
 
     def _key(self, process: Process) -> _Key:
         return process.job, process.meta.host or self._hostname
+
+
+def _is_live(process: Process, now_ns: int) -> bool:
+    return not process.dismissed and (not process.ending or now_ns - process.active_ns <= ENDED_NS)
 
 
 def _without_news(batch: Batch) -> Batch:

@@ -1,17 +1,23 @@
 """The tailer: shares each poll's budget among the files, and sums up what it saw."""
 
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rankwatch.batches import Batch, Origin
+from rankwatch.batches import Batch, Origin, Skips
+from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer.checkpoint import Checkpoint, CheckpointFile
 from rankwatch.producers.tailer.discovery import Discovery
 from rankwatch.producers.tailer.files import Files
-from rankwatch.producers.tailer.process import Sight
+from rankwatch.producers.tailer.placeholder import Placeholder
+from rankwatch.producers.tailer.pods import PodDiscovery
+from rankwatch.producers.tailer.process import Process, Sight
 from rankwatch.producers.tailer.roster import Roster
+from rankwatch.producers.tailer.rosters import Rosters
 from rankwatch.producers.tailer.trace import Trace
+from rankwatch.producers.tailer.volume import Volume
 
 POLL_BYTES = 2 << 20
 _LEAST_SHARE_BYTES = 16 << 10
@@ -23,6 +29,9 @@ class Tailer:
     """Follows files and folders, which need not exist yet.
 
     One thread at a time may use it, except for `standstill` and `save`.
+
+    `identity` takes the place of `job` and `origin`. With a `volume`, it is a pod's sidecar. With
+    `per_pod`, each file belongs to the pod that its path names.
     """
 
     def __init__(
@@ -31,6 +40,9 @@ class Tailer:
         *,
         job: str | None = None,
         origin: Origin = _NOWHERE,
+        identity: Identity | None = None,
+        volume: Volume | None = None,
+        per_pod: bool = False,
         state_dir: Path | None = None,
         clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
@@ -39,8 +51,13 @@ class Tailer:
         self._clock = clock
         self._store = CheckpointFile(state_dir) if state_dir else None
         saved = self._store.load() if self._store else Checkpoint()
-        self._roster = Roster(job, origin, saved.sent)
-        self._files = Files(Discovery(paths, state_dir), self._roster, saved.seeds, clock)
+        identity = identity or Identity(origin, job)
+        host = identity.origin.pod or socket.gethostname()
+        pods = PodDiscovery(paths, state_dir, host) if per_pod else None
+        self._rosters = Rosters(identity, pods, saved.sent)
+        self._files = Files(pods or Discovery(paths, state_dir), self._rosters, saved.seeds, clock)
+        self._volume = volume
+        self._placeholder = Placeholder(identity, host) if volume else None
 
     def poll(self) -> list[Batch]:
         """What is new, and the heartbeats that are due. Blocks on the disk; its work is bounded."""
@@ -55,17 +72,18 @@ class Tailer:
 
         Opens new files, so that a rotation cannot take them away, and lets go of deleted ones.
         """
-        self._roster.settle()
+        self._settle()
         self._files.refresh()
         self._locate()
+        self._tell_volume()
 
     def standstill(self, goodbye: bool = False) -> list[Batch]:
         """Heartbeats that say `behind`, for another thread to send while a poll is blocked."""
-        return self._roster.standstill(goodbye)
+        return [batch for roster in list(self._rosters) for batch in roster.standstill(goodbye)]
 
     def checkpoint(self) -> Checkpoint:
         """The position after every batch returned so far. Save it once those are delivered."""
-        return Checkpoint(sent=self._roster.sent(), seeds=self._files.seeds())
+        return Checkpoint(sent=self._rosters.sent(), seeds=self._files.seeds())
 
     def save(self, checkpoint: Checkpoint) -> None:
         if self._store:
@@ -75,14 +93,31 @@ class Tailer:
         self._files.close()
 
     def _poll(self, goodbye: bool) -> list[Batch]:
-        self._roster.settle()
+        self._settle()
         self._files.refresh()
+        self._rosters.review(trace.roster for trace in self._files)
         located = self._locate()
         self.behind = self._read(located) or not located
         now_ns = self._clock()
         self._survey(now_ns, located)
-        skips = [skipped for trace in self._files if (skipped := trace.skips())]
-        return self._roster.batches(now_ns, skips, goodbye)
+        self._tell_volume()
+        skips: defaultdict[Roster, list[tuple[Process, Skips]]] = defaultdict(list)
+        for trace in self._files:
+            if skipped := trace.skips():
+                skips[trace.roster].append(skipped)
+        batches = [b for r in self._rosters for b in r.batches(now_ns, skips[r], goodbye)]
+        if self._placeholder:
+            has_ranks = any(roster.has_ranks for roster in self._rosters)
+            batches += self._placeholder.batches(now_ns, has_ranks, goodbye)
+        return batches
+
+    def _settle(self) -> None:
+        for roster in self._rosters:
+            roster.settle()
+
+    def _tell_volume(self) -> None:
+        if self._volume:
+            self._volume.positions = {trace.reader.inode: trace.position for trace in self._files}
 
     def _locate(self) -> bool:
         """Finds the place of each new file, and says whether it got through them all."""
@@ -95,7 +130,7 @@ class Tailer:
                 trace.locate()
                 self._files.used(trace)
                 if trace.place.meta:
-                    self._roster.notice(trace.place.meta)
+                    trace.roster.notice(trace.place.meta)
         return True
 
     def _read(self, located: bool) -> bool:
@@ -104,7 +139,7 @@ class Tailer:
         for trace in self._files:
             # While some files have no place, any of them may come before one not yet begun.
             if trace.has_work and (located or trace.reader.offset):
-                lanes[trace.place.lane].append(trace)
+                lanes[trace.roster, trace.place.lane].append(trace)
         budget, cut_short = POLL_BYTES, False
         queue = sorted(lanes.values(), key=lambda lane: max(trace.served_ns for trace in lane))
         for index, lane in enumerate(queue):
@@ -118,7 +153,7 @@ class Tailer:
         cost = 0
         for trace in sorted(lane, key=lambda trace: trace.place.opened_ts):
             if trace.place.meta:  # Even with no share left, so that it is reported as behind.
-                self._roster.process(trace.place.meta, self._clock())
+                trace.roster.process(trace.place.meta, self._clock())
             if cost < share:
                 cost += trace.read(share - cost)
                 self._files.used(trace)
@@ -128,13 +163,13 @@ class Tailer:
 
     def _survey(self, now_ns: int, located: bool) -> None:
         """Tells each process how far its files have been read."""
-        traces_of: defaultdict[str, list[Trace]] = defaultdict(list)
+        traces_of: defaultdict[tuple[Roster, str], list[Trace]] = defaultdict(list)
         for trace in self._files:
             trace.report(now_ns)
             for name in trace.processes:
-                traces_of[name].append(trace)
-        for name, traces in traces_of.items():
-            if process := self._roster.processes.get(name):
+                traces_of[trace.roster, name].append(trace)
+        for (roster, name), traces in traces_of.items():
+            if process := roster.processes.get(name):
                 process.seen_ns = now_ns
                 process.sight = Sight(
                     behind=not located or any(trace.behind for trace in traces),
@@ -144,4 +179,5 @@ class Tailer:
                 )
                 process.forget_parts(part for trace in traces for part in trace.parts)
         if located and not any(trace.unread or trace.awaits_end for trace in self._files):
-            self._roster.caught_up()
+            for roster in self._rosters:
+                roster.caught_up()

@@ -4,6 +4,7 @@ import errno
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from rankwatch.batches import Skips
 from rankwatch.events import Event, Group, Meta
 from rankwatch.limits import MAX_GROUPS
 from rankwatch.producers.decoder import Decoder, Segment
+from rankwatch.producers.formats.logs.reader import LogReader
 from rankwatch.producers.gunzip import GZIP_MAGIC
 from rankwatch.producers.tailer.place import Place, find_place
 from rankwatch.producers.tailer.process import Part, Process, digest
 from rankwatch.producers.tailer.reader import Reader, Rewritten
 from rankwatch.producers.tailer.roster import Roster
+from rankwatch.producers.tailer.volume import KEPT_BYTES
+from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,10 @@ _REPORT_EVERY_NS = 60_000_000_000
 _PIECE_BYTES = 128 << 10
 _GZIP_PIECE_BYTES = 4 << 10
 _PLAIN_TEXT_BYTES = 8 << 10
+_MOST_ROTATIONS = 8
+_HOLE = bytes(8)
+_FREED = "a part was freed to spare the volume, so its later calls cannot be numbered"
+_ROTATED = "a part was rotated away unread, so its later calls cannot be numbered"
 _BYTES_PER_EVENT = 64  # Charged to the budget, for files that hold more than their size suggests.
 
 
@@ -40,18 +48,34 @@ class _Cursor:
     preamble: list[Event] = field(default_factory=list)
 
 
+class _ContainerDecoder(Decoder):
+    """Most containers are no training job, so their lines are only searched for markers."""
+
+    def __init__(self, path: Path, standing: list[Event]) -> None:
+        super().__init__(path, standing)
+        self._deep = True
+        self._opening = None
+
+
 class Trace:
     def __init__(
-        self, reader: Reader, roster: Roster, seed: list[Event], clock: Callable[[], int]
+        self,
+        reader: Reader,
+        roster: Roster,
+        seed: list[Event],
+        clock: Callable[[], int],
+        container_log: bool,
     ) -> None:
         self.reader = reader
+        self.container_log = container_log
+        self._later: list[Reader] = []
         self.listed = True
         """The last scan found it."""
         self.failed = False
         self.active_ns = clock()
         """When it last changed, was read, or was still listed."""
         self.served_ns = 0
-        self._roster = roster
+        self.roster = roster
         self._clock = clock
         self._changed_ns = self._revalidated_ns = self.active_ns
         self._report_due_ns = 0
@@ -59,11 +83,15 @@ class Trace:
 
     def _start(self, seed: list[Event]) -> None:
         self.reader.rewind()
-        self.place = Place()
+        self.place = Place(final=self.container_log)
+        self._first_inode = self.reader.inode
+        self._abandoned: str | None = None
         self.placed_size = 0
         self._seed = seed
         self._first_path = Path(self.reader.path)
-        self._decoder = Decoder(self._first_path, seed)
+        self._decoder = (_ContainerDecoder if self.container_log else Decoder)(
+            self._first_path, seed
+        )
         self._cursors: dict[str, _Cursor] = {}
         self._last: Process | None = None
         self._headless = False
@@ -78,12 +106,18 @@ class Trace:
 
     @property
     def unread(self) -> int:
-        return 0 if self.rejected else self.reader.unread
+        return 0 if self.rejected or self._abandoned else self.reader.unread
+
+    @property
+    def position(self) -> int:
+        """The bytes before it are needed no more."""
+        return self.reader.size if self._abandoned else self.reader.offset
 
     @property
     def behind(self) -> bool:
         """It holds more than has been read, or it cannot be told whether it does."""
-        return self.unread > 0 or (self.failed and self.listed)
+        waiting = any(reader.unread for reader in self._later)
+        return self.unread > 0 or waiting or (self.failed and self.listed)
 
     @property
     def awaits_end(self) -> bool:
@@ -117,7 +151,58 @@ class Trace:
         """What a later reader of this path needs, if it finds no meta line."""
         return self._seed if self._headless else self._writer()
 
+    def continue_in(self, reader: Reader) -> None:
+        """A container's log was rotated. Its next file means nothing without the ones before."""
+        with suppress(OSError):
+            reader.peek(0, 0)  # Opens it, since it may be rotated in turn.
+        self._later.append(reader)
+        if len(self._later) > _MOST_ROTATIONS:
+            self._turn_over(complete=False)
+
+    def close(self) -> None:
+        for reader in (self.reader, *self._later):
+            reader.close()
+
     def look(self) -> None:
+        # Only once the next file has begun is the size of this one final.
+        begun = self._next_has_begun()
+        self._look()
+        if begun and (self.failed or not self.unread):
+            self._turn_over(complete=not self.failed)
+            self._look()
+
+    def _next_has_begun(self) -> bool:
+        if not self._later:
+            return False
+        with suppress(OSError):
+            self._later[0].look()
+        return len(self._later) > 1 or self._later[0].size > 0
+
+    def _turn_over(self, complete: bool) -> None:
+        if not complete and self._cursors:
+            self._abandon(_ROTATED)
+        self.reader.close()
+        self.reader = self._later.pop(0)
+
+    def _abandon(self, reason: str) -> None:
+        if not self._abandoned:
+            log.warning("%s: %s; its ranks are unobserved from here", self.reader.path, reason)
+        self._abandoned = reason
+        for cursor in self._cursors.values():
+            cursor.process.lose_sight(reason, self._clock())
+
+    def _was_freed(self) -> bool:
+        """Whether this is a log in which a sidecar has punched a hole."""
+        try:
+            return self.reader.peek(KEPT_BYTES, len(_HOLE)) == _HOLE and self._is_log
+        except OSError:
+            return False
+
+    @property
+    def _is_log(self) -> bool:
+        return self._decoder.format == LogReader.name
+
+    def _look(self) -> None:
         now_ns = self._clock()
         if self._last and self.listed and now_ns - self._revalidated_ns >= _REVALIDATE_NS:
             self._revalidated_ns = now_ns
@@ -149,7 +234,13 @@ class Trace:
         cost = 0
         try:
             while cost < budget and self.unread:
-                data = self.reader.read(min(self._piece_bytes, budget - cost), self._clock())
+                most = min(self._piece_bytes, budget - cost)
+                if self.reader.offset < KEPT_BYTES:
+                    most = min(most, KEPT_BYTES - self.reader.offset)
+                elif self.reader.offset == KEPT_BYTES and self._was_freed():
+                    self._abandon(_FREED)
+                    break
+                data = self.reader.read(most, self._clock())
                 if not data:
                     break
                 if self.reader.offset == len(data) and not GZIP_MAGIC.startswith(data[:2]):
@@ -173,14 +264,16 @@ class Trace:
 
     def skips(self) -> tuple[Process, Skips] | None:
         """The lines that were of no use, and the process to whose job they are counted."""
-        if not self._decoder.skipped or not self._cursors:
+        if not (self._decoder.skipped or self._abandoned) or not self._cursors:
             return None
         process = next(iter(self._cursors.values())).process
         problems = self._decoder.problems
         # The name must survive a rename, and another tailer may know the file by another path.
         first = problems[0].removeprefix(str(self._first_path)) if problems else ""
-        name = digest(process.meta.process, self.reader.inode[1], first)
-        return self._last or process, Skips(name, self._decoder.skipped, problems)
+        name = digest(process.meta.process, self._first_inode[1], first)
+        loss = [printable(f"{self.reader.path}: {self._abandoned}")] if self._abandoned else []
+        skips = Skips(name, self._decoder.skipped + len(loss), problems + loss)
+        return self._last or process, skips
 
     def report(self, now_ns: int) -> None:
         """Logs newly skipped lines, at most once a minute."""
@@ -219,7 +312,7 @@ class Trace:
         return [self._last.meta, *self._last.groups.values()] if native else []
 
     def _restart(self) -> None:
-        if self._last:
+        if self._last and not self._was_freed():
             log.warning(
                 "%s was truncated or overwritten: reading it from its start; "
                 "whatever followed byte %d before is lost, unless a copy holds it",
@@ -227,7 +320,7 @@ class Trace:
                 self.reader.offset,
             )
         self._start(self._writer())
-        self.look()
+        self._look()
 
     def _fail(self, error: OSError) -> None:
         # A closed file that was renamed is found again by the next scan.
@@ -242,7 +335,7 @@ class Trace:
             if self._last is None and self._seed and meta is self._seed[0]:
                 self._headless = True
             if not (cursor := self._cursors.get(meta.process)):
-                if not (process := self._roster.process(meta, now_ns)):
+                if not (process := self.roster.process(meta, now_ns)):
                     continue
                 cursor = self._cursors[meta.process] = _Cursor(process)
             self._last = cursor.process
@@ -270,7 +363,7 @@ class Trace:
                 # A time that was stamped on reading differs from tailer to tailer.
                 mark = replace(event, ts=0) if event.ts == read_ns else event
                 name = digest(cursor.process.meta.process, mark)
-                cursor.part = cursor.process.part(name, event.ts, self._roster.sent_before(name))
+                cursor.part = cursor.process.part(name, event.ts, self.roster.sent_before(name))
                 cursor.preamble = []
                 return held
         if events:

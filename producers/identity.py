@@ -1,0 +1,61 @@
+"""Which job a producer's files belong to, and where it runs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rankwatch.batches import Origin
+from rankwatch.limits import MAX_NAME_CHARS
+from rankwatch.producers.capture.runtime.identity import job_name
+from rankwatch.settings import Settings
+
+DEFAULT_JOB = "default"
+
+_UNEXPANDED = re.compile(r"\$\(.*\)")
+_RANDOM = r"[bcdfghjklmnpqrstvwxz2456789]{5}"  # What Kubernetes appends to a generated name.
+_ROLE = r"(?:master|worker|launcher|chief|trainer|node|task|default\d+)"
+_POD_NAMES = (
+    re.compile(rf"(.+)-{_ROLE}-\d+"),  # PyTorchJob, Volcano, MPIJob's workers
+    re.compile(rf"(.+)-[a-z][a-z0-9]*-\d+-\d+-{_RANDOM}"),  # JobSet, Trainer
+    re.compile(rf"(.+)-(?:\d+|launcher)-{_RANDOM}"),  # Indexed Job, MPIJob's launcher
+    re.compile(rf"(.+)-(?:\d+|{_RANDOM})"),  # StatefulSet, Job
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    origin: Origin
+    fixed_job: str | None = None
+    """The job's full name, whatever the traces say."""
+    slurm_job: str | None = None
+
+    def job(self, traced: str | None = None, neighbours: str | None = None) -> str:
+        """The job of a trace that names `traced`, among traces that all name `neighbours`."""
+        pod = self.origin.pod
+        name = traced or self.slurm_job or neighbours or (job_of_pod(pod) if pod else DEFAULT_JOB)
+        return self.fixed_job or _qualified(name, self.origin)
+
+
+def identity_of(settings: Settings, environ: Mapping[str, str]) -> Identity:
+    in_slurm = bool(environ.get("SLURM_JOB_ID"))
+    node = _given(settings.node) or (environ.get("SLURMD_NODENAME") if in_slurm else None)
+    origin = Origin(node or None, _given(settings.pod), _given(settings.namespace))
+    label = next(filter(None, map(_given, (settings.job_labels or "").split(","))), None)
+    fixed_job = settings.job or (_qualified(label, origin) if label else None)
+    return Identity(origin, fixed_job, job_name(environ) if in_slurm else None)
+
+
+def job_of_pod(pod: str) -> str:
+    """The job's name, by the rules with which launchers name their pods."""
+    return next((match[1] for rule in _POD_NAMES if (match := rule.fullmatch(pod))), pod)
+
+
+def _given(value: str | None) -> str | None:
+    """Kubernetes leaves `$(NAME)` as it is where no such variable exists."""
+    value = (value or "").strip()
+    return None if not value or _UNEXPANDED.fullmatch(value) else value
+
+
+def _qualified(name: str, origin: Origin) -> str:
+    prefix = f"{origin.namespace}/" if origin.namespace else ""
+    return (prefix + name.removeprefix(prefix))[:MAX_NAME_CHARS]
