@@ -1,9 +1,11 @@
 """What the capture adds to a collective, and to a 250 ms step.
 
 Run from the repository root: `python -m benchmarks.capture`. Two jobs of one gloo rank, one with
-the capture and one without, take turns, so that both meet the same load. A lone rank has no peer
-to wait for, which would hide the cost. A step is 32 collectives, a batch from a DataLoader, DDP's
-backward pass and an optimizer call, with a sleep for the compute.
+the capture and one without, take turns in alternating order, and each figure is the median of the
+rounds' differences, so that load cancels out. A lone rank has no peer to wait for, which would hide
+the cost. A step is 32 collectives, a batch from a DataLoader, DDP's backward pass and an optimizer
+call, with a sleep for the compute. The sleep counts as 250 ms, however late the scheduler ends it.
+CPU time is that of all the job's threads; load disturbs it less than wall time.
 """
 
 import json
@@ -11,13 +13,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, quantiles
 
 CALL_TARGET_US, STEP_TARGET = 60.0, 0.01
 STEP_S, CALLS_PER_STEP = 0.25, 32
-ROUNDS, CALLS_PER_ROUND = 30, 200
+WARM_UP, ROUNDS, CALLS_PER_ROUND = 2, 40, 200
 
 
 def serve() -> None:
@@ -36,23 +39,36 @@ def serve() -> None:
         dist.all_reduce(tensor)
         return time.perf_counter() - start
 
-    def step() -> float:
-        start = time.perf_counter()
+    def step() -> dict[str, float]:
+        ours, cpu, start = capture_threads_cpu(), time.process_time(), time.perf_counter()
         loss = model(next(batches)).sum()
         for _ in range(CALLS_PER_STEP - 1):
             dist.all_reduce(tensor)
+        asleep = time.perf_counter()
         time.sleep(STEP_S)
+        late = time.perf_counter() - asleep - STEP_S
         loss.backward()
         optimizer.step()
-        return time.perf_counter() - start
+        return {
+            "step": time.perf_counter() - start - late,
+            "step CPU": time.process_time() - cpu,
+            "threads": capture_threads_cpu() - ours,
+        }
 
     for _ in sys.stdin:
-        times = median(call() for _ in range(CALLS_PER_ROUND)), step()
-        print(json.dumps(times), flush=True)
+        cpu = time.process_time()
+        times = {"all_reduce": median(call() for _ in range(CALLS_PER_ROUND))}
+        times["all_reduce CPU"] = (time.process_time() - cpu) / CALLS_PER_ROUND
+        print(json.dumps(times | step()), flush=True)
 
 
-def measure(folder: Path) -> list[list[float]]:
-    """Median seconds of a call and of a step, without the capture and with it."""
+def capture_threads_cpu() -> float:
+    ours = (thread for thread in threading.enumerate() if thread.name.startswith("rankwatch"))
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+
+def measure(folder: Path) -> list[list[dict[str, float]]]:
+    """The seconds of each round, without the capture and with it."""
     from rankwatch.producers.capture import install
     from scripts import fetch
 
@@ -66,28 +82,33 @@ def measure(folder: Path) -> list[list[float]]:
         subprocess.Popen(command, env=traced, **pipes) as captured,
     ):
         rounds = {without: [], captured: []}
-        for _ in range(1 + ROUNDS):
-            for job, times in rounds.items():
+        for turn in range(WARM_UP + ROUNDS):
+            for job in (without, captured) if turn % 2 else (captured, without):
                 job.stdin.write("\n")
-                times.append(json.loads(job.stdout.readline()))
+                rounds[job].append(json.loads(job.stdout.readline()))
     if (folder / "default/rank0.jsonl").read_text().count("all_reduce") < ROUNDS * CALLS_PER_ROUND:
         sys.exit("the capture did not trace the calls")
-    return [list(map(median, zip(*times[1:], strict=True))) for times in rounds.values()]
+    return [times[WARM_UP:] for times in rounds.values()]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (call, step), (traced_call, traced_step) = measure(Path(folder))
-    added_us, share = (traced_call - call) * 1e6, traced_step / step - 1
-    print(
-        f"all_reduce: {call * 1e6:.1f} us without, {traced_call * 1e6:.1f} us with the capture: "
-        f"{traced_call / call:.2f} times, {added_us:+.1f} us (target {CALL_TARGET_US:.0f} us)"
-    )
-    print(
-        f"step: {step * 1e3:.2f} ms without, {traced_step * 1e3:.2f} ms with the capture: "
-        f"{share:+.2%} (target {STEP_TARGET:.0%})"
-    )
-    sys.exit(added_us > CALL_TARGET_US or share > STEP_TARGET)
+        plain, traced = measure(Path(folder))
+    print(f"{ROUNDS} paired rounds on {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    added = {}
+    for name in ("all_reduce", "all_reduce CPU", "step", "step CPU"):
+        without, captured = ([times[name] * 1e6 for times in job] for job in (plain, traced))
+        low, added[name], high = quantiles(b - a for a, b in zip(without, captured, strict=True))
+        print(
+            f"{name}: {median(without):.0f} us without, {median(captured):.0f} us with, "
+            f"{added[name]:+.0f} us (quartiles {low:+.0f} to {high:+.0f})"
+        )
+    threads_us = mean(times["threads"] for times in traced) * 1e6
+    print(f"the capture's own threads: {threads_us:.0f} us of CPU a step")
+    wall, cpu = (added[name] / 1e6 / STEP_S for name in ("step", "step CPU"))
+    print(f"a collective: {added['all_reduce']:+.0f} us (target {CALL_TARGET_US:.0f} us)")
+    print(f"a step: {wall:+.2%} wall, {cpu:+.2%} CPU (target {STEP_TARGET:.0%})")
+    sys.exit(added["all_reduce"] > CALL_TARGET_US or wall > STEP_TARGET)
 
 
 if __name__ == "__main__":

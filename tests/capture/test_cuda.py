@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankwatch.producers.capture.runtime import operators, session
+from rankwatch.producers.capture.runtime import flights, operators, session
 from rankwatch.producers.capture.runtime.calls import Calls, Operator
 from rankwatch.producers.capture.runtime.flights import DeviceClock, Flights
 from rankwatch.producers.capture.runtime.trace import Trace
 from tests.support.torch_jobs import only, records
-from tests.support.torch_stand_in import Tensor, Work, make_torch
+from tests.support.torch_stand_in import COMM_ERROR, TIMEOUT, Keys, Tensor, Work, make_torch
 
 MS = 1_000_000
 
@@ -17,6 +17,7 @@ MS = 1_000_000
 class Rank:
     def __init__(self, path):
         self.path, torch = path, make_torch()
+        self.torch = torch
         self.cuda, self.world = torch.cuda, torch.distributed.group.WORLD
         self.trace = Trace(str(path), 2**20, {"rank": 0}, lambda path: None)
         self.flights = Flights(self.trace, torch.cuda)
@@ -24,11 +25,26 @@ class Rank:
         operators.patch_batches(torch.distributed.ProcessGroup)
         operators.patch_graphs(torch.cuda.CUDAGraph)
 
+    def dispatch(self, result, operator="allreduce_", backend="CUDA"):
+        """Calls an operator as torch's dispatcher does. The backend returns `result`."""
+        args, passed = ([Tensor()], self.world, 1), []
+
+        def redispatch(*arguments):
+            passed.append(arguments)
+            return result
+
+        overload = SimpleNamespace(redispatch=redispatch)
+        kernel = operators._kernel(self.torch, overload, Operator(operator, 1))
+        assert kernel(Keys({"BackendSelect", backend}), *args) is result
+        assert passed == [({backend}, *args)]
+
     def call(self, work=None, operator="allreduce_"):
-        flight = self.calls.begin(Operator(operator, 1), ([Tensor()], self.world, 1), True)
-        if flight:
-            self.calls.returned(flight, work)
-        return flight
+        self.dispatch(([], SimpleNamespace(work=work)), operator)
+        return self.flights.by_work.get(id(work))
+
+    def errors(self):
+        self.ends()
+        return [end.get("error") for end in only(records(self.path), "E")]
 
     def ends(self):
         self.flights.sweep()
@@ -64,14 +80,69 @@ def test_wait_ends_nothing_and_only_the_time_that_it_holds_the_stream_counts(ran
     assert rank.ends() == [(0, 5 * MS)]
 
 
-def test_a_work_that_is_awaited_in_cpp_ends_by_its_own_event(rank):
+@pytest.mark.parametrize("result", [None, ([], None), SimpleNamespace(work=None)])
+def test_without_a_work_a_gpu_call_ends_by_its_event_and_a_host_call_at_once(rank, result):
+    rank.dispatch(result)
+    rank.dispatch(result, backend="CPU")
+    assert rank.ends() == [(1, None)]
+    rank.cuda.run(1, 6)
+    assert rank.ends() == [(1, None), (0, 6 * MS)]
+
+
+def test_fake_tensors_are_no_call_and_another_accelerator_turns_tracing_off(rank):
+    rank.dispatch(None, backend="Meta")
+    assert rank.trace.on
+    rank.dispatch(None, backend="XPU")
+    _, off = records(rank.path)
+    assert "XPU" in off["reason"]
+
+
+def test_a_work_that_is_awaited_in_cpp_counts_from_when_the_device_reached_it(rank, monkeypatch):
+    monkeypatch.setattr(flights, "time_ns", lambda: int(rank.cuda.now_ms * MS))
+    work = Work()
+    rank.call(work)
+    rank.cuda.run(500)  # The host is this far ahead.
+    assert rank.ends() == []
+    rank.cuda.now_ms += 20
+    work.completed = True
+    assert rank.ends() == [(0, 20 * MS)]
+
+
+def test_a_work_that_an_error_completed_has_failed(rank):
     work = Work()
     rank.call(work)
     rank.cuda.run(1)
-    assert rank.ends() == []
     work.completed = True
-    ((span, dur_ns),) = rank.ends()
-    assert (span, type(dur_ns)) == (0, int)
+    work.marks.append(COMM_ERROR)
+    assert rank.errors() == ["RuntimeError: NCCL had a communication error"]
+
+
+def test_events_behind_an_aborted_kernel_are_no_success(rank):
+    work = Work()
+    rank.flights.wait(rank.call(work), work.wait)
+    work.marks.append(TIMEOUT)
+    rank.cuda.run(1, 1, 600_000)
+    assert rank.errors() == ["RuntimeError: NCCL timed out"]
+
+
+@pytest.mark.parametrize("has_work", [False, True])
+def test_a_call_without_a_result_of_its_own_fails_with_its_group(rank, has_work):
+    work = Work()
+    rank.call(work if has_work else None)
+    rank.world.error, work.completed = TIMEOUT, True
+    rank.cuda.run(*[1] * len(rank.cuda.queued))
+    assert rank.errors() == ["RuntimeError: NCCL timed out"]
+
+
+@pytest.mark.parametrize("has_result", [False, True])
+def test_a_call_is_cancelled_only_where_torch_has_no_way_to_tell(rank, has_result):
+    rank.world._get_backend = lambda device: object()
+    work = Work() if has_result else SimpleNamespace(is_completed=lambda: True)
+    work.completed = True
+    rank.call(work)
+    rank.cuda.run(1)
+    assert rank.errors() == ([None] if has_result else [])
+    assert len(only(records(rank.path), "cancel", id=0)) == (not has_result)
 
 
 def test_a_batch_ends_as_one_after_its_launch(rank):
@@ -91,7 +162,7 @@ def test_a_graph_capture_is_left_alone_and_each_replay_is_opaque(rank):
     rank.cuda.run(1, 2)
     graph = rank.cuda.CUDAGraph()
     graph.capture_begin()
-    assert rank.call() is None
+    rank.call()
     assert rank.ends() == []
     graph.capture_end()
     graph.replay()
@@ -110,7 +181,7 @@ def test_a_failed_gpu_fails_the_call_and_not_the_capture(rank):
     def query():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 
-    rank.call().start.query = query
+    rank.call(Work()).start.query = query
     assert rank.ends() == [(0, None)]
     assert "ECC" in records(rank.path)[-1]["error"]
 

@@ -53,3 +53,24 @@ def test_endings(tmp_path, spawn, before, code, returned, ending):
         return exits and exits[-1] == {"ev": "exit", "ts": exits[-1]["ts"], **ending}
 
     wait_until(is_recorded, what=f"the exit record {ending}")
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        ("ValueError('bad batch\\nmore')", "ValueError: bad batch"),
+        ("ValueError('\\udc80' * 10**6)", "ValueError: " + "?" * 244),
+        ("AssertionError", "AssertionError"),
+        ("type('Odd', (Exception,), {'__str__': None})", "Odd"),
+    ],
+    ids=["plain", "long", "bare", "unprintable"],
+)
+def test_an_uncaught_exception_is_noted_with_the_users_line(tmp_path, spawn, error, text):
+    script = tmp_path / "train.py"
+    script.write_text(f"def load(): raise {error}{START.format(before='')}load()")
+    env = {"RANKWATCH_TRACE_DIR": tmp_path, "PYTHONPATH": ROOT}
+    assert spawn(program=[sys.executable, script], env=env).wait(60) == 1
+    trace = records(tmp_path / "default" / "rank0.jsonl")
+    note, ending = (record for record in trace[1:] if record["ev"] != "hb")
+    assert only([note], "note", kind="error", text=f"{text} (train.py:1 in load)")
+    assert ending["code"] == 1

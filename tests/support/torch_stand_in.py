@@ -1,6 +1,10 @@
 """Stands in for CUDA and NCCL, with a device that runs only when the test says so."""
 
+from collections import namedtuple
 from types import SimpleNamespace
+
+Device = namedtuple("Device", "type index")
+SUCCESS, TIMEOUT, COMM_ERROR = range(3)
 
 
 class Cuda:
@@ -56,7 +60,20 @@ class Cuda:
 
 
 class Work:
+    """As on NCCL, an error completes it too, and only its future result tells the two apart."""
+
     completed = False
+
+    def __init__(self):
+        self.marks = []
+
+    @staticmethod
+    def unbox(boxed):
+        return boxed.work
+
+    def get_future_result(self):
+        marks = self.marks
+        return SimpleNamespace(done=lambda: bool(marks), value=lambda: marks[0])
 
     def is_completed(self):
         return self.completed
@@ -65,8 +82,24 @@ class Work:
         return True
 
 
+class Keys(frozenset):
+    """A dispatch key set."""
+
+    has = frozenset.__contains__
+
+    def __and__(self, other):
+        return Keys(super().__and__(other))
+
+    def raw_repr(self):
+        return hash(self)
+
+    def highestPriorityTypeId(self):
+        (backend,) = self
+        return f"DispatchKey.{backend}"
+
+
 class Tensor:
-    is_sparse, nbytes, dtype, device = False, 64, "torch.bfloat16", SimpleNamespace(index=0)
+    is_sparse, nbytes, dtype, device = False, 64, "torch.bfloat16", Device("cuda", 0)
 
     def untyped_storage(self):
         return SimpleNamespace(data_ptr=lambda: id(self))
@@ -77,6 +110,12 @@ def make_torch():
         group_name = "0"
         unbox = staticmethod(lambda boxed: boxed)
 
+        error = SUCCESS
+
+        def _get_backend(self, device):
+            assert device.type == "cuda"
+            return SimpleNamespace(get_error=lambda: self.error)
+
         def _start_coalescing(self):
             pass
 
@@ -85,8 +124,13 @@ def make_torch():
 
     distributed = SimpleNamespace(
         ProcessGroup=ProcessGroup,
+        Work=Work,
         group=SimpleNamespace(WORLD=ProcessGroup()),
         get_process_group_ranks=lambda group: [0, 1, 2, 3],
         get_backend=lambda group: "nccl",
     )
-    return SimpleNamespace(cuda=Cuda(), distributed=distributed)
+    dispatcher = SimpleNamespace(
+        DispatchKey=SimpleNamespace(BackendSelect="BackendSelect", Meta="Meta", Python="Python"),
+        _dispatch_keyset_full_after=lambda key: Keys({"CPU", "CUDA", "XPU", "Meta"}),
+    )
+    return SimpleNamespace(cuda=Cuda(), distributed=distributed, device=Device, _C=dispatcher)

@@ -62,7 +62,8 @@ class Calls:
 
     def begin(self, operator: Operator, args: Any, on_gpu: bool) -> Flight | None:
         """None for a call that is not traced."""
-        group = self._group(self._unbox_group(args[operator.group_at]))
+        process_group = self._unbox_group(args[operator.group_at])
+        group = self._group(process_group)
         if group is None or (on_gpu and self._torch.cuda.is_current_stream_capturing()):
             return None
         name = operator.name
@@ -78,8 +79,9 @@ class Calls:
                     f'"cat":"coll","name":"{name}",{group.field},"seq":{seq}{size}'
                 )
         if on_gpu and not group.on_host:
-            device = (_tensors(args[0]) or _tensors(args[1]))[0].device.index
+            device = (_tensors(args[0]) or _tensors(args[1]))[0].device
             flight = Flight(span, self._flights.event(device), device)
+            flight.group = process_group
         else:
             flight = Flight(span)
         if flight.start is not None or name in _NEVER_COMPLETED:
@@ -114,7 +116,7 @@ class Calls:
         cuda = self._torch.cuda
         if cuda.is_current_stream_capturing():
             return None
-        device = cuda.current_device()
+        device = self._torch.device("cuda", cuda.current_device())
         span = self._trace.begin('"cat":"opaque","name":"cuda_graph"')
         return Flight(span, self._flights.event(device), device)
 

@@ -45,11 +45,15 @@ class Ending:
         with suppress(OSError):
             self._tell(path=path, inode=path and os.stat(path).st_ino)
 
+    def uncaught(self) -> BaseException | None:
+        """The exception that is ending the program."""
+        error: BaseException | None = getattr(sys, "last_value", None)
+        return None if error is self._earlier_error else error
+
     def conclude(self) -> dict[str, int]:
         """The exit record as far as it is known now. The witness corrects it where it is wrong."""
         ending = {"code": self._code}
-        error = getattr(sys, "last_value", None)
-        if error is not self._earlier_error:
+        if (error := self.uncaught()) is not None:
             ending = {"signal": 2} if isinstance(error, KeyboardInterrupt) else {"code": 1}
         poll = select.poll()
         poll.register(self._was_signalled, select.POLLIN)

@@ -7,10 +7,12 @@ and `wait()` only enqueue, so the end is read from CUDA events, by queries that 
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from time import monotonic, sleep, time_ns
 from typing import Any
 
+from . import outcomes
 from .trace import Trace
 
 MAX_FLIGHTS = 8192
@@ -25,13 +27,21 @@ _DRIFT = 2e-4
 class Flight:
     """One call, or a batch of them that is launched as one."""
 
-    __slots__ = ("device", "end", "spans", "start", "started", "storages", "then", "waits", "work")
+    __slots__ = (
+        "device", "end", "group", "result", "spans", "start", "start_ns", "started", "storages",
+        "then", "waits", "work",
+    )  # fmt: skip
 
-    def __init__(self, span: int, start: Any = None, device: int | None = None) -> None:
+    def __init__(self, span: int, start: Any = None, device: Any = None) -> None:
         self.spans = [span]
         self.start, self.device = start, device
         """The CUDA event before the call, and its device. None for a call on the host."""
         self.started = start is None
+        self.start_ns = 0
+        """When the device reached `start`, on the host's clock."""
+        self.group: Any = None
+        self.result: Any = None
+        """With the process group, what knows whether a call on the device has failed."""
         self.waits: Any = None
         """The CUDA event before the program's `wait()`: up to there, the stream did other work."""
         self.end: Any = None
@@ -69,12 +79,12 @@ class Flights:
         self.by_work: dict[int, Flight] = {}
         """By `id` of the Work, whose Python object is the same for as long as we hold it."""
         self.by_storage: dict[int, Flight] = {}
-        self._clocks: dict[int | None, DeviceClock] = {}
+        self._clocks: dict[Any, DeviceClock] = defaultdict(DeviceClock)
         self._sweeping = threading.Lock()
         self._graph_captures = 0
         self._wake = threading.Event()
 
-    def event(self, device: int | None) -> Any:
+    def event(self, device: Any) -> Any:
         event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(device))
         return event
@@ -83,6 +93,8 @@ class Flights:
         """The call has returned. Without a Work it is over, or lies on the current stream."""
         if work is not None:
             flight.work = work
+            if flight.start is not None:
+                flight.result = outcomes.result_of(work)
             self.by_work[id(work)] = flight
             for storage in flight.storages:
                 self.by_storage[storage] = flight
@@ -94,9 +106,8 @@ class Flights:
         self._open[flight.spans[0]] = flight
         if len(self._open) > MAX_FLIGHTS:
             oldest = self._open.get(min(self._open.copy()))
-            if oldest is not None and self._take(oldest):
-                for span in oldest.spans:
-                    self._trace.record("cancel", id=span)
+            if oldest is not None:
+                self._cancel(oldest)
         if not self._wake.is_set():
             self._wake.set()
 
@@ -174,29 +185,54 @@ class Flights:
     def _check_host(self, flight: Flight) -> None:
         work = flight.work
         if work is not None and work.is_completed():
-            self.finish(flight, _failure(work))
+            self.finish(flight, outcomes.host_failure(work))
 
     def _check_device(self, flight: Flight) -> None:
         try:
-            flight.started = flight.started or flight.start.query()
-            work, end = flight.work, flight.end
-            if not flight.started:
+            if not (flight.started or self._starts(flight)):
                 return
+            work, end = flight.work, flight.end
             if not (end.query() if end is not None else work is not None and work.is_completed()):
                 return
         except RuntimeError as error:  # The GPU has failed, which is the job's fault and not ours.
             flight.started = True
             self.finish(flight, error)
             return
-        clock, now_ns = self._clocks.setdefault(flight.device, DeviceClock()), time_ns()
+        outcome: int | None = outcomes.SUCCESS
+        if work is not None or flight.group is not None:  # Else it is a graph's replay.
+            outcome = outcomes.device_outcome(flight.result, flight.group, flight.device)
+        if outcome is None:
+            self._cancel(flight)
+        elif outcome != outcomes.SUCCESS:
+            self.finish(flight, outcomes.device_failure(outcome))
+        else:
+            self._end_on_device(flight, end)
+
+    def _starts(self, flight: Flight) -> bool:
+        if flight.start.query():
+            # Placed at first sight: by the call's end, the clock would be late by its length.
+            flight.start_ns = self._place(flight, flight.start)
+            flight.started = True
+        return flight.started
+
+    def _end_on_device(self, flight: Flight, end: Any) -> None:
         if end is not None:
             start = flight.start if flight.waits is None else flight.waits
-            ts, dur_ns = clock.place(end, now_ns), int(start.elapsed_time(end) * 1e6)
+            ts, dur_ns = self._place(flight, end), int(start.elapsed_time(end) * 1e6)
         else:
-            ts, dur_ns = now_ns, now_ns - clock.place(flight.start, now_ns)
+            ts = time_ns()
+            dur_ns = ts - flight.start_ns
         if self._take(flight):
             for span in flight.spans:
                 self._trace.end_on_device(span, ts, max(dur_ns, 0))
+
+    def _place(self, flight: Flight, event: Any) -> int:
+        return self._clocks[flight.device].place(event, time_ns())
+
+    def _cancel(self, flight: Flight) -> None:
+        if self._take(flight):
+            for span in flight.spans:
+                self._trace.record("cancel", id=span)
 
     def _mark(self, flight: Flight) -> Any:
         try:
@@ -215,17 +251,3 @@ class Flights:
             if self.by_storage.get(storage) is flight:
                 self.by_storage.pop(storage, None)
         flight.work = None
-
-
-def _failure(work: Any) -> Exception | None:
-    """Why a completed Work failed. Its own `exception()` prints a deprecation warning."""
-    try:
-        future = work.get_future()
-    except RuntimeError:
-        return None
-    try:
-        if future.done():
-            future.value()
-    except RuntimeError as error:
-        return error
-    return None

@@ -14,7 +14,7 @@ from . import identity
 from .calls import Calls
 from .ending import Ending
 from .flights import Flights
-from .stacks import Stacks
+from .stacks import Stacks, note_error
 from .steps import Steps
 from .trace import Trace, clean, fields
 
@@ -62,9 +62,11 @@ class Session:
             self.trace.end(span, failure)
             del failure  # It would hold this frame, and with it the program's tensors, in a cycle.
 
-    def close(self, ending: dict[str, int]) -> None:
+    def close(self, ending: dict[str, int], error: BaseException | None = None) -> None:
         self.flights.sweep()
         self.steps.cancel()
+        if isinstance(error, Exception):
+            note_error(self.trace, error)
         self.trace.close("exit", **ending)
         self._closed.set()
         self.flights.stop()
@@ -129,7 +131,7 @@ def _finish() -> None:
     global current
     session, current = current, None
     if session is not None and _ending is not None:
-        session.close(_ending.conclude())
+        session.close(_ending.conclude(), _ending.uncaught())
 
 
 def _forget() -> None:
