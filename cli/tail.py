@@ -17,7 +17,7 @@ from rankwatch.errors import RankwatchError, SettingsError
 from rankwatch.producers.capture import install
 from rankwatch.producers.identity import identity_of
 from rankwatch.producers.kafka import Publisher, bootstrap_servers
-from rankwatch.producers.scraper import Scraper
+from rankwatch.producers.scraper import NodeScraper, Scraper
 from rankwatch.producers.shipper import Shipper
 from rankwatch.producers.tailer import Tailer
 from rankwatch.producers.tailer.volume import Volume, prepare
@@ -131,9 +131,9 @@ def _follow(
     paths: Sequence[Path], settings: Settings, volume: Volume | None, stop: threading.Event
 ) -> None:
     require_input(paths, settings)
-    if settings.per_pod and (volume or settings.scrape_urls):
-        raise SettingsError("--per-pod goes with neither --sidecar nor --scrape: run those apart")
-    scraper = Scraper(settings, tailing=bool(paths))
+    if settings.per_pod and volume:
+        raise SettingsError("--per-pod follows a node and --sidecar one pod: give only one")
+    scraper = NodeScraper(settings) if settings.per_pod else Scraper(settings, tailing=bool(paths))
     publisher = Publisher(settings)
     tailer = Tailer(
         paths,

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.errors import SettingsError
 from rankwatch.events import TRACE_VERSION, Event, Meta
@@ -227,6 +229,44 @@ class Scraper:
             for reading in readings
             if reading.pod == pod and (not namespace or reading.namespace in (None, namespace))
         ]
+
+
+class NodeScraper(Scraper):
+    """Scrapes once for a whole node, and gives each traced pod what its sidecar would take."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], int] = time.monotonic_ns) -> None:
+        super().__init__(replace(settings, pod=None, job_labels=None), tailing=True, clock=clock)
+        self._pods: dict[Origin, Scraper] = {}
+        self._heard_ns: dict[Origin, int] = {}
+        self._leaving: set[Origin] = set()
+
+    def notice(self, batches: Iterable[Batch]) -> None:
+        if not self._exporters:
+            return
+        with self._lock:
+            for batch in batches:
+                origin = batch.origin
+                if batch.goodbye:
+                    self._leaving.add(origin)
+                    continue
+                if origin not in self._pods:
+                    settings = replace(self._settings, pod=origin.pod, namespace=origin.namespace)
+                    self._pods[origin] = Scraper(settings, tailing=True, clock=self._clock)
+                self._pods[origin].notice([batch])
+                self._heard_ns[origin] = self._clock()
+
+    def poll(self, goodbye: bool = False) -> list[Batch]:
+        batches = []
+        with self._lock:
+            unsent, self._unsent = self._unsent, {}
+            leaving, self._leaving = self._leaving, set()
+            for origin, pod in list(self._pods.items()):
+                for exporter, (ts, readings) in unsent.items():
+                    pod._unsent[exporter] = ts, pod._ours(readings)
+                batches += pod.poll(goodbye or origin in leaving)
+                if origin in leaving or self._clock() - self._heard_ns[origin] > JOB_WAIT_NS:
+                    del self._pods[origin], self._heard_ns[origin]
+        return batches
 
 
 def origin_of(settings: Settings) -> Origin:

@@ -81,8 +81,7 @@ def _summary(status: JobStatus, judged: bool) -> str:
         return worst.summary
     ranks = counted(status.ranks_seen, "rank")
     if not judged and status.pods_without_ranks:
-        pods = counted(status.pods_without_ranks_count, "pod")
-        return f"No ranks yet from {pods}. {_NO_RANKS_ADVICE}"
+        return _without_ranks(status)
     if not status.sources:
         return "No rank was seen under this name: its pods have ended, or their traces name a job."
     if not judged:
@@ -94,7 +93,14 @@ def _summary(status: JobStatus, judged: bool) -> str:
         "stopped": "Stopped on request.",
         "failed": "A rank failed after the others had finished.",
     }.get(status.state, f"Running: {ranks}{pace}.")
+    if status.state == "starting" and status.pods_without_ranks:
+        now = f"{now} {_without_ranks(status)}"
     return f"{now} Earlier: {worst.summary}" if worst else f"{now} No fault found."
+
+
+def _without_ranks(status: JobStatus) -> str:
+    pods = counted(status.pods_without_ranks_count, "pod")
+    return f"No ranks yet from {pods}. {_NO_RANKS_ADVICE}"
 
 
 def _operations(processes: list[Rank]) -> list[Operation]:

@@ -40,7 +40,7 @@ class PodDiscovery(Discovery):
         self._logging, self._tracing = set(), set()
         found = super().scan()
         if self._troubles:  # A folder that cannot be listed has not gone away.
-            self._logging |= before[0]
+            self._logging = self._logging or before[0]
             self._tracing |= before[1]
         files = {inode: path for inode, path in found.items() if self.pod_of(path)}
         if len(files) < len(found) and not self._warned:

@@ -104,3 +104,38 @@ def test_it_imports_nothing_that_the_sidecar_lacks():
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "kafka" in modules
     assert not modules & {"faust", "numpy", "redis", "rich"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "cause"),
+    [
+        ((), {"RANKWATCH_KAFAK": "x"}, "unknown setting"),
+        ((), {}, "RANKWATCH_KAFKA"),
+        (("--nonsense",), {}, "--nonsense"),
+    ],
+)
+def test_a_sidecar_outlives_its_errors(spawn, tmp_path, flags, env, cause):
+    tail = spawn("tail", tmp_path / "t", "--sidecar", "--install", tmp_path / "c", *flags, env=env)
+    wait_until(lambda: cause in tail.err)
+    assert tail.poll() is None
+    assert (tmp_path / "c" / "sitecustomize.py").exists() == (not flags)
+    assert tail.stop() == 0
+    assert "Traceback" not in tail.err
+
+
+@pytest.mark.parametrize("mode", ["--sidecar", "--per-pod"])
+def test_only_a_sidecar_speaks_for_its_job_when_stopped(settings, spawn, tmp_path, mode):
+    folder = tmp_path / "traces" / "ml" / "llama-0"
+    folder.mkdir(parents=True)
+    (folder / "trace").write_bytes(header(job=None) + begins(0, 5))
+    env = {"RANKWATCH_KAFKA": settings.kafka, "RANKWATCH_PREFIX": settings.prefix}
+    if mode == "--sidecar":
+        env |= {"RANKWATCH_NAMESPACE": "ml", "RANKWATCH_JOB_LABELS": ",$(B),llama"}
+    with Topic(settings) as topic:
+        tail = spawn("tail", tmp_path / "traces", mode, "--state-dir", tmp_path / "s", env=env)
+        wait_until(lambda: topic.read().ids())
+        append(folder / "trace", begins(5, 6))
+        assert tail.stop() == 0
+        wait_until(lambda: len(topic.read().ids()) == 6)
+        wait_until(lambda: topic.read().batches[-1].goodbye == (mode == "--sidecar"))
+    assert {batch.job for batch in topic.batches} == {"ml/llama"}

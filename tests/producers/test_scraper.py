@@ -3,11 +3,11 @@ import socket
 
 import pytest
 
-from rankwatch.batches import Batch, Chunk
+from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.errors import SettingsError
 from rankwatch.events import Meta
 from rankwatch.producers import scraper as module
-from rankwatch.producers.scraper import JOB_WAIT_NS, Scraper
+from rankwatch.producers.scraper import JOB_WAIT_NS, NodeScraper, Scraper
 from rankwatch.settings import Settings
 from rankwatch.units import SECOND
 from tests.support.processes import wait_until
@@ -74,6 +74,22 @@ def test_only_the_gpus_of_its_own_pod_count(rig):
     rig.exporter.body = b"".join(tensor(0.5, gpu, owner) for gpu, owner in enumerate(owners))
     rig.start(pod="a", namespace="n")
     assert [gauge.device for gauge in rig.news()[0].chunks[0].events] == ["0"]
+
+
+def test_on_a_node_each_traced_pod_gets_its_gpus_until_it_goes(rig):
+    labels = (f'pod="{pod}",namespace="n"' for pod in "abc")
+    rig.exporter.body = b"".join(tensor(0.5, gpu, owner) for gpu, owner in enumerate(labels))
+    rig.scraper = NodeScraper(Settings(scrape=rig.exporter.url, scrape_s=0.01, pod="own"))
+    rig.scraper.start()
+    chunks = [Chunk(Meta(0, 1), "file", 0)]
+    traced = [Batch(f"n/{pod}", pod, chunks, origin=Origin(None, pod, "n")) for pod in "ab"]
+    rig.scraper.notice(traced)
+    devices = {batch.job: [g.device for g in batch.chunks[0].events] for batch in rig.news()}
+    assert devices == {"n/a": ["0"], "n/b": ["1"]}
+    traced[0].goodbye = True
+    rig.scraper.notice(traced)
+    assert [batch.job for batch in rig.scraper.poll() if batch.goodbye] == ["n/a"]
+    assert [batch.job for batch in rig.news()] == ["n/b"]
 
 
 def test_the_job_is_that_of_the_traces(rig):
