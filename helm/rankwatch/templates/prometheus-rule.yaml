@@ -1,0 +1,37 @@
+{{- if .Values.prometheusRule.enabled }}
+{{- $rule := .Values.prometheusRule }}
+{{- $name := include "rankwatch.fullname" . }}
+{{- $namespace := .Release.Namespace }}
+{{- $selector := $rule.selector | default (printf "namespace=%q,service=\"%s-api\"" $namespace $name) }}
+{{- $labels := merge (deepCopy $rule.alertLabels) (dict "namespace" $namespace "service" (print $name "-api")) }}
+{{- $metadata := include "rankwatch.metadata" (list . "alerts") | fromYaml }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- merge $metadata (dict "labels" $rule.labels) | toYaml | nindent 2 }}
+spec:
+  groups:
+    - name: {{ $name }}
+      rules:
+        - alert: RankwatchNoWorkers
+          expr: {{ printf "max(rankwatch_workers{%s}) == 0" $selector | quote }}
+          for: {{ $rule.for }}
+          labels: {{ toJson $labels }}
+          annotations:
+            summary: No rankwatch worker is alive, so no training job is watched.
+            description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-worker.
+        - alert: RankwatchKafkaUnreachable
+          expr: {{ printf "max(rankwatch_worker_kafka_up{%s}) == 0" $selector | quote }}
+          for: {{ $rule.for }}
+          labels: {{ toJson $labels }}
+          annotations:
+            summary: No rankwatch worker hears Kafka, so no training job is watched.
+            description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-worker.
+        - alert: RankwatchMetricsAbsent
+          expr: {{ printf "absent(rankwatch_workers{%s})" $selector | quote }}
+          for: {{ $rule.for }}
+          labels: {{ toJson $labels }}
+          annotations:
+            summary: The API or the Redis of rankwatch is down, or Prometheus cannot scrape it.
+            description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-api.
+{{- end }}
