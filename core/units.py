@@ -1,6 +1,8 @@
 """Time units, and quantities as people read them."""
 
 SECOND = 1_000_000_000
+DATES_FROM_NS = 10**9 * SECOND
+"""The year 2001. Times before it are not dates, but counted from boot."""
 
 
 def to_ns(seconds: float) -> int:

@@ -17,12 +17,10 @@ from rankwatch.streams.incidents import Case, Casebook
 from rankwatch.streams.sources import Sources
 from rankwatch.streams.state.lineage import Lineage
 from rankwatch.streams.state.signal import Signal
-from rankwatch.units import SECOND, to_ns
+from rankwatch.units import DATES_FROM_NS, to_ns
 from rankwatch.windows import Windows
 
 _MAX_SKIPPED_FILES = 65_536
-_YEAR_2001_NS = 10**9 * SECOND
-"""Times before it are not dates, but counted from boot."""
 
 
 class Job(msgspec.Struct):
@@ -187,4 +185,4 @@ class Job(msgspec.Struct):
         if min(window.age_ns for window in windows) > history_ns:
             return False
         last_ns = max(window.last_ns for window in windows)
-        return not (end and _YEAR_2001_NS < last_ns < scene.now_ns - history_ns)
+        return not (end and DATES_FROM_NS < last_ns < scene.now_ns - history_ns)

@@ -47,7 +47,7 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         incidents=incidents,
         namespace=next((rank.origin.namespace for rank in processes), None),
         step=min(steps, default=None),
-        step_ns=attempt.pace.step_ns,
+        step_ns=None if "times" in attempt.gaps else attempt.pace.step_ns,
         stall_ns=scene.stall_ns(),
         lost_records=sum(rank.window.lost for rank in everywhere),
         dropped_records=sum(rank.window.dropped for rank in everywhere) + attempt.groups.dropped,
@@ -93,9 +93,15 @@ def _summary(status: JobStatus, judged: bool) -> str:
         "stopped": "Stopped on request.",
         "failed": "A rank failed after the others had finished.",
     }.get(status.state, f"Running: {ranks}{pace}.")
-    if status.state == "starting" and status.pods_without_ranks:
-        now = f"{now} {_without_ranks(status)}"
-    return f"{now} Earlier: {worst.summary}" if worst else f"{now} No fault found."
+    if status.state == "starting" and status.pods_without_ranks and not worst:
+        return f"{now} {_without_ranks(status)}"
+    if worst:
+        return f"{now} Earlier: {worst.summary}"
+    if status.state == "starting" or status.ranks_seen < status.world:
+        seen = f"{status.ranks_seen:,} of {counted(status.world, 'rank')} seen"
+        early = ", and start-up is not over" if status.state == "starting" else ""
+        return f"No fault found in the little that could be judged: {seen}{early}."
+    return f"{now} No fault found."
 
 
 def _without_ranks(status: JobStatus) -> str:
@@ -159,7 +165,7 @@ def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]
 def _doing(rank: Rank, sight: Sight, timed: bool) -> str:
     window = rank.window
     if sight is Sight.ALIVE:
-        if window.quiet_ns < _NOTABLE_QUIET_NS:
+        if window.quiet_ns < _NOTABLE_QUIET_NS or window.meta.rank is None:
             return ""
         where = f"phase {rank.phase.name}" if rank.phase else "no call"
         if call := next((call for call in window.calls if not call.passed), None):

@@ -10,7 +10,7 @@ from rankwatch.streams.detectors.finding import STALL, Finding
 from rankwatch.streams.detectors.hardware import Hardware
 from rankwatch.streams.detectors.no_signal import SIGNAL
 from rankwatch.streams.detectors.scene import Scene, Sight
-from rankwatch.streams.diagnosis import diagnose
+from rankwatch.streams.diagnosis import diagnose, ending
 from rankwatch.streams.state.lineage import Lineage
 from rankwatch.streams.state.signal import Signal
 from rankwatch.units import SECOND, to_ns
@@ -115,9 +115,17 @@ def _overrules(better: Scene, scene: Scene, finding: Finding) -> bool:
     if finding.slot == SIGNAL:
         return True
     if finding.slot == STALL and scene.proof_ns is not None:
-        return _is_moving(better)
+        return _is_moving(better) or ending(better) == "finished" or _began_after(better, scene)
     visible = len(better.ranks) - len(better.seen[Sight.OFF]) - len(better.seen[Sight.SILENT])
     return finding.kind not in better.attempt.cannot and visible >= len(scene.ranks)
+
+
+def _began_after(better: Scene, scene: Scene) -> bool:
+    """Whether a timeout or a dump is left over from an earlier run in the same folder."""
+    began_ns = min((rank.window.meta.ts for rank in better.ranks.values()), default=0)
+    last_ns = max(rank.window.last_ns for rank in scene.attempt.processes())
+    # Logs give local times with no zone, which may be off by most of a day.
+    return not better.attempt.gaps and DATES_FROM_NS < last_ns < began_ns - 86_400 * SECOND
 
 
 def _is_moving(scene: Scene) -> bool:

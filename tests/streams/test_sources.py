@@ -138,3 +138,10 @@ def test_steps_alone_name_the_rank_that_is_behind():
             feed.send(End(job.now, step))
     follow(job, feeds, 7)
     assert job.verdicts == [("hang", "never_entered", [3], None)]
+
+
+def test_an_old_timeout_does_not_accuse_a_job_that_finished():
+    job = running()
+    job.exit()
+    follow(job, timeouts(job, [0, 1, 3], 600 * SECOND), 12)
+    assert (job.status.state, job.verdicts) == ("finished", [])
