@@ -70,7 +70,8 @@ def credential(value: str | None) -> str:
 def tls_cause(error: BaseException | None) -> ssl.SSLError | None:
     """The TLS error that a client has wrapped in its own, if any."""
     while error is not None and not isinstance(error, ssl.SSLError):
-        error = error.__cause__ or error.__context__
+        wrapped = (each for each in error.args if isinstance(each, BaseException))
+        error = next(wrapped, error.__cause__ or error.__context__)
     return error
 
 

@@ -11,12 +11,27 @@ from rankwatch.security import RefusedError, distrust, tls_cause
 _PATIENCE_MS = 3000
 
 
+class _Manager(KafkaConnectionManager):  # type: ignore[misc]
+    """A broker refuses and hangs up at once, and kafka-python drops what it reads with the end."""
+
+    async def _build_transport(self, node: Any, timeout_at: float | None = None) -> Any:
+        transport = await super()._build_transport(node, timeout_at)
+        receive = transport._sock_recv
+
+        def last_words_first() -> tuple[bytes, Exception | None]:
+            data, error = receive()
+            return data, None if data else error  # The next read meets the end again.
+
+        transport._sock_recv = last_words_first
+        return transport
+
+
 def check_login(options: dict[str, Any]) -> None:
     """Raises RefusedError if a broker refuses and none accepts. An absent one is no refusal."""
     if options["security_protocol"] == "PLAINTEXT":
         return
     net = NetworkSelector()
-    manager = KafkaConnectionManager(net, **options)
+    manager = _Manager(net, **options)
     try:
         refused = net.run(_first_refusal, manager, options.get("sasl_mechanism"))
     finally:
