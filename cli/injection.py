@@ -97,7 +97,7 @@ def inject(spec: Node, annotations: Node, sidecar: Sidecar) -> list[str]:
 
 
 def _trainer(spec: Node, annotations: Node) -> Node:
-    containers = _items(spec, "containers")
+    containers: list[Node] = _items(spec, "containers")
     if CONTAINER not in annotations:
         return next(filter(_has_gpu, containers), containers[0])
     for container in containers:
