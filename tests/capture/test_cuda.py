@@ -25,16 +25,16 @@ class Rank:
         operators.patch_batches(torch.distributed.ProcessGroup)
         operators.patch_graphs(torch.cuda.CUDAGraph)
 
-    def dispatch(self, result, operator="allreduce_", backend="CUDA"):
+    def dispatch(self, result, operator="allreduce_", backend="CUDA", async_op=True):
         """Calls an operator as torch's dispatcher does. The backend returns `result`."""
-        args, passed = ([Tensor()], self.world, 1), []
+        args, passed = ([Tensor()], self.world, 1, async_op), []
 
         def redispatch(*arguments):
             passed.append(arguments)
             return result
 
         overload = SimpleNamespace(redispatch=redispatch)
-        kernel = operators._kernel(self.torch, overload, Operator(operator, 1))
+        kernel = operators._kernel(self.torch, overload, Operator(operator, 1, 3))
         assert kernel(Keys({"BackendSelect", backend}), *args) is result
         assert passed == [({backend}, *args)]
 
@@ -87,6 +87,15 @@ def test_without_a_work_a_gpu_call_ends_by_its_event_and_a_host_call_at_once(ran
     assert rank.ends() == [(1, None)]
     rank.cuda.run(1, 6)
     assert rank.ends() == [(1, None), (0, 6 * MS)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "async_op", "polled"),
+    [("CPU", False, False), ("CPU", True, True), ("CUDA", False, True)],
+)
+def test_only_a_blocking_host_call_leaves_the_poller_asleep(rank, backend, async_op, polled):
+    rank.dispatch(SimpleNamespace(work=Work()), backend=backend, async_op=async_op)
+    assert rank.flights._wake.is_set() == polled
 
 
 def test_fake_tensors_are_no_call_and_another_accelerator_turns_tracing_off(rank):

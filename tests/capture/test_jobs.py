@@ -21,6 +21,13 @@ from tests.support.torch_jobs import (
 )
 
 
+def forked(script, *args):
+    """A torchrun that imports torch once, and then forks its workers."""
+    main = "import torch._dynamo, torch.distributed.fsdp, torch.distributed.run as r; r.main()"
+    launcher, _, _, *flags = torchrun("--start-method", "fork", "--run-path", script, *args)
+    return [launcher, "-c", main, *flags]
+
+
 def part(trace, name):
     """The spans that begin inside the phase of this name."""
     (begin,) = only(trace, "B", name=name)
@@ -89,7 +96,7 @@ def test_a_healthy_job_is_seen_whole_is_quiet_and_trains_the_same_weights(tmp_pa
     watch = spawn("watch", traces, "--json")
     job = spawn("run", "--dir", traces, "--job", "patterns", "--", *command, env=QUIET)
     assert job.wait(TIMEOUT_S) == 0
-    plain = spawn(program=torchrun(script), env=QUIET)
+    plain = spawn(program=forked(script), env=QUIET)
     assert plain.wait(TIMEOUT_S) == 0
 
     assert re.fullmatch(r"weights \w{64}\n", job.out)
@@ -108,10 +115,12 @@ def test_a_healthy_job_is_seen_whole_is_quiet_and_trains_the_same_weights(tmp_pa
     assert (status["state"], status["skipped_lines"], status["incidents"]) == ("finished", 0, [])
 
 
-@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["ddp", "fsdp2"])
-def test_a_slow_rank_is_named_and_then_a_stuck_one_with_its_line(tmp_path, spawn, flags):
+@pytest.mark.parametrize(
+    ("launch", "flags"), [(torchrun, []), (forked, ["--fsdp"])], ids=["ddp", "fsdp2"]
+)
+def test_a_slow_rank_is_named_and_then_a_stuck_one_with_its_line(tmp_path, spawn, launch, flags):
     faults = ["--slow-rank", 1, "--slow-from", 8, "--stuck-rank", 2, "--stuck-at", 36]
-    command = torchrun(EXAMPLE, *flags, *faults)
+    command = launch(EXAMPLE, *flags, *faults)
     watch = spawn("watch", tmp_path, "--json")
     job = spawn("run", "--dir", tmp_path, "--", *command, env=QUIET)
     try:

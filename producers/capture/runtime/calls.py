@@ -39,9 +39,13 @@ _NEVER_COMPLETED = ("reduce_scatter", "reduce_scatter_tensor", "send", "recv")
 
 
 class Operator:
-    def __init__(self, name: str, group_at: int) -> None:
+    def __init__(self, name: str, group_at: int, async_at: int | None = None) -> None:
         self.name, self.sized_by = _OPERATORS.get(name, ("collective", None))
-        self.group_at = group_at
+        self.group_at, self._async_at = group_at, async_at
+
+    def blocks(self, args: Any) -> bool:
+        at = self._async_at
+        return at is not None and at < len(args) and args[at] is False
 
 
 class _Group:
@@ -84,6 +88,7 @@ class Calls:
             flight.group = process_group
         else:
             flight = Flight(span)
+            flight.blocking = operator.blocks(args)
         if flight.start is not None or name in _NEVER_COMPLETED:
             flight.storages = [storage(tensor) for tensor in _tensors(args[0])]
         elif name == "recv_any_source":

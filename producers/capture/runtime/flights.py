@@ -28,8 +28,8 @@ class Flight:
     """One call, or a batch of them that is launched as one."""
 
     __slots__ = (
-        "device", "end", "group", "result", "spans", "start", "start_ns", "started", "storages",
-        "then", "waits", "work",
+        "blocking", "device", "end", "group", "result", "spans", "start", "start_ns", "started",
+        "storages", "then", "waits", "work",
     )  # fmt: skip
 
     def __init__(self, span: int, start: Any = None, device: Any = None) -> None:
@@ -37,6 +37,8 @@ class Flight:
         self.start, self.device = start, device
         """The CUDA event before the call, and its device. None for a call on the host."""
         self.started = start is None
+        self.blocking = False
+        """A call on the host that the program waits for at once, which needs no poller."""
         self.start_ns = 0
         """When the device reached `start`, on the host's clock."""
         self.group: Any = None
@@ -108,7 +110,8 @@ class Flights:
             oldest = self._open.get(min(self._open.copy()))
             if oldest is not None:
                 self._cancel(oldest)
-        if not self._wake.is_set():
+        # Each round of the poller takes the GIL from the program.
+        if not (flight.blocking or self._wake.is_set()):
             self._wake.set()
 
     def wait(self, flight: Flight, wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

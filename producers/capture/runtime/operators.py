@@ -36,7 +36,8 @@ def install(torch: Any) -> None:
             types = [str(argument.type) for argument in overload._schema.arguments]
             groups = [at for at, kind in enumerate(types) if kind.endswith(".ProcessGroup")]
             if groups:
-                kernel = _kernel(torch, overload, Operator(name, groups[0]))
+                places = {arg.name: at for at, arg in enumerate(overload._schema.arguments)}
+                kernel = _kernel(torch, overload, Operator(name, groups[0], places.get("async_op")))
                 c10d.impl(name, kernel, "BackendSelect", with_keyset=True)
     functional.impl("wait_tensor", _wait_tensor(torch), "BackendSelect", with_keyset=True)
     _patch_wait(torch.distributed.Work)

@@ -78,6 +78,7 @@ class Session:
         trace, stacks = self.trace, Stacks(self.trace, self.thread)
         try:
             while trace.on:
+                self.flights.sweep(devices=False)  # For a blocking call that nobody waited for.
                 with trace.lock:
                     reached = self.flights.reached() if self._enqueues else None
                     newest = trace.last_id if trace.last_id >= 0 else None
