@@ -193,7 +193,7 @@ sidecar:
     cpu: 250m
     # Per training pod.
     memory: 256Mi
-  # The size of the volume that holds a pod's traces.
+  # The size of the volume that holds a pod's traces, in memory.
   volumeSizeLimit: 2Gi
   # The sidecar's Secret in each training namespace, with the keys of kafka.existingSecret.
   existingSecret: ""

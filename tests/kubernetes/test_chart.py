@@ -8,6 +8,7 @@ from pathlib import Path
 import orjson
 import pytest
 
+from rankwatch.cli import tail as tail_command
 from rankwatch.cli.config import resolve
 from rankwatch.producers.kafka import ensure_topics, partition_counts
 from rankwatch.settings import Settings
@@ -187,6 +188,27 @@ def test_the_daemonset_needs_the_privileged_profile(apiserver):
     assert writable == {"state", "tmp"}
     with pytest.raises(Refused, match="hostPath"):
         apiserver.create(pod, apiserver.namespace(profile="baseline"))
+
+
+def test_the_program_accepts_the_daemonsets_arguments(trial):
+    container = container_of(trial, "tail")
+    name, *arguments = container["args"]
+    given = tail_command.command.make_context(name, arguments).params
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert (name, given["per_pod"], given["state_dir"]) == ("tail", True, mounts["state"])
+    assert given["paths"] == (mounts["traces"], mounts["logs"])
+
+
+def test_the_notes_warn_of_missing_credentials(apiserver):
+    values = {
+        "service": {"type": "NodePort"},
+        "injection": {"enabled": True},
+        "kafka": {"bootstrap": "k:1", "saslMechanism": "PLAIN", "existingSecret": "kafka"},
+        "redis": {"url": "rediss://user@redis/0?ssl_certfile=/c/tls.crt&ssl_keyfile=/c/tls.key"},
+    }
+    notes = apiserver.install("default", values, "--dry-run=server")
+    assert "Set api.existingSecret" in notes
+    assert "Set sidecar.existingSecret" in notes
 
 
 def test_a_long_release_name_and_pod_options_are_accepted(apiserver):

@@ -15,7 +15,7 @@ spec:
       {{- include "rankwatch.podDefaults" (list . 65532) | nindent 6 }}
       {{- include "rankwatch.scheduling" (list . $api "api") | trim | nindent 6 }}
       containers:
-        - name: api
+        - name: rankwatch-api
           args: [serve]
           {{- include "rankwatch.container" (list . $api .Values.image) | nindent 10 }}
           env:

@@ -19,7 +19,7 @@ spec:
       {{- include "rankwatch.podDefaults" (list . 0) | nindent 6 }}
       {{- include "rankwatch.scheduling" (list . $tail "tail") | trim | nindent 6 }}
       containers:
-        - name: tail
+        - name: rankwatch-tail
           args: [tail, --per-pod, /traces, {{ if $tail.logDir }}/var/log/pods, {{ end }}--state-dir, /state]
           {{- include "rankwatch.container" (list . $tail .Values.sidecar.image) | nindent 10 }}
           env:

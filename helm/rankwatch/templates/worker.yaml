@@ -19,7 +19,8 @@ spec:
       {{- include "rankwatch.podDefaults" (list . 65532) | nindent 6 }}
       {{- include "rankwatch.scheduling" (list . $worker "worker") | trim | nindent 6 }}
       containers:
-        - name: worker
+        # The DaemonSet skips the logs of containers so named, which quote the errors of jobs.
+        - name: rankwatch-worker
           args: [worker]
           {{- include "rankwatch.container" (list . $worker .Values.image) | nindent 10 }}
           env:
