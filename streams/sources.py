@@ -13,7 +13,7 @@ from rankwatch.streams.detectors.scene import Scene, Sight
 from rankwatch.streams.diagnosis import diagnose, ending
 from rankwatch.streams.state.lineage import Lineage
 from rankwatch.streams.state.signal import Signal
-from rankwatch.units import SECOND, to_ns
+from rankwatch.units import DATES_FROM_NS, SECOND, to_ns
 from rankwatch.windows import Window, Windows
 
 _MAX_SOURCES = 16
