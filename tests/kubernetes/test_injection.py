@@ -18,7 +18,7 @@ VALUES = {
     "sidecar": {
         "image": {"repository": "example.com/sidecar", "tag": "7", "pullPolicy": "Always"},
         "resources": {"cpu": "1", "memory": "300Mi"},
-        "volumeSizeLimit": "512Mi",
+        "volumeSizeLimit": "0.5Gi",
         "existingSecret": "producers",
     },
 }

@@ -71,7 +71,7 @@ spec:
     # Sixteen ranks then fill half of the volume.
     - name: megabytesPerRank
       expression: >-
-        [1, quantity({{ .Values.sidecar.volumeSizeLimit | quote }}).asInteger() / 1048576 / 32].max()
+        [1, int(quantity({{ .Values.sidecar.volumeSizeLimit | quote }}).asApproximateFloat()) / 1048576 / 32].max()
     - name: wanted
       expression: >-
         (variables.wraps ? [] : [dyn({'name': 'PYTHONPATH',
