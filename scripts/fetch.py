@@ -66,7 +66,7 @@ def program(
         return path
     conda, apt = conda or name, apt or name
     try:
-        folder = cached(name, lambda prefix: _conda_create(name, conda, prefix))
+        folder = cached(name, lambda prefix: conda_create(name, conda, prefix))
         if path := look(folder / "bin"):
             return path
         raise FetchError(f"conda-forge's {conda} holds no usable {name}")
@@ -96,7 +96,7 @@ def torch_python() -> str:
     """A Python of its own that has a CPU build of PyTorch, and no rankwatch."""
     packages = f"python=3.11 pytorch-cpu={TORCH} numpy"
     name = f"torch-{TORCH}"
-    return str(cached(name, lambda prefix: _conda_create(name, packages, prefix)) / "bin/python")
+    return str(cached(name, lambda prefix: conda_create(name, packages, prefix)) / "bin/python")
 
 
 def java_release(path: str) -> int | None:
@@ -123,7 +123,7 @@ def _locked(name: str) -> Iterator[None]:
         yield
 
 
-def _conda_create(name: str, package: str, prefix: Path) -> None:
+def conda_create(name: str, package: str, prefix: Path) -> None:
     tool = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     if not tool:
         raise FetchError("no micromamba, mamba or conda on PATH")

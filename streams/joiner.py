@@ -34,6 +34,7 @@ class _Followed(msgspec.Struct, gc=False):
     age_ns: int = 0
     heard_ns: int = 0
     origin: Origin | None = None
+    goodbye: bool = False
     shared: bool = False
     """Producers in different places read its file, so their places say nothing of its own."""
     groups_sent: int = 0
@@ -63,7 +64,6 @@ class _Host(msgspec.Struct):
     unsent: dict[str, None] = {}
     """The processes heard of since the last window."""
     skips: dict[str, Skips] = {}
-    origin: Origin = Origin()
     goodbye: bool = False
     sent_ns: int = 0
     heard_ns: int = 0
@@ -93,7 +93,7 @@ class Joiner:
             if len(self._hosts) >= MAX_HOSTS:
                 raise OverflowError(f"more than {MAX_HOSTS} hosts on one partition")
             host = self._hosts[key] = _Host()
-        host.origin, host.goodbye, host.heard_ns = batch.origin, batch.goodbye, now_ns
+        host.goodbye, host.heard_ns = batch.goodbye, now_ns
         host.skips.update((skips.file, skips) for skips in batch.skips)
         self._unsent[key] = host
         full = False
@@ -103,12 +103,10 @@ class Joiner:
             followed.apply(chunk)
             followed.heard_ns = now_ns
             followed.shared |= followed.origin not in (None, batch.origin)
-            followed.origin = batch.origin
-            if followed.shared:
-                host.origin = Origin(namespace=batch.origin.namespace)
+            followed.origin, followed.goodbye = batch.origin, batch.goodbye
             host.unsent[name] = None
             full |= len(followed.process.marker.unsent) >= _MARKS_PER_WINDOW
-        return [self._emit(key, now_ns)] if full else []
+        return self._emit(key, now_ns) if full else []
 
     def flush(self, now_ns: int, force: bool = False) -> list[Windows]:
         """The windows that are due: about one message a second for each host with news."""
@@ -117,7 +115,7 @@ class Joiner:
             for key, host in self._unsent.items()
             if force or host.goodbye or not 0 <= now_ns - host.sent_ns < _WINDOW_NS
         ]
-        messages = [self._emit(key, now_ns) for key in due]
+        messages = [message for key in due for message in self._emit(key, now_ns)]
         if self._swept_ns is None:
             self._swept_ns = now_ns
         elif now_ns - self._swept_ns >= _SWEEP_NS:
@@ -135,18 +133,24 @@ class Joiner:
         followed = host.processes[chunk.meta.process] = _Followed(Process.start(chunk.meta))
         return followed
 
-    def _emit(self, key: tuple[str, str], now_ns: int) -> Windows:
+    def _emit(self, key: tuple[str, str], now_ns: int) -> list[Windows]:
+        """One message for each producer, since pods on a node's network share its host name."""
         host = self._unsent.pop(key)
-        message = Windows(
-            *key,
-            skips=list(host.skips.values()),
-            origin=host.origin,
-            goodbye=host.goodbye,
-            partition=self._partition,
-        )
+        messages: dict[tuple[Origin, bool], Windows] = {}
+
+        def message_of(origin: Origin, goodbye: bool) -> Windows:
+            if (origin, goodbye) not in messages:
+                messages[origin, goodbye] = Windows(
+                    *key, origin=origin, goodbye=goodbye, partition=self._partition
+                )
+            return messages[origin, goodbye]
+
         for name in host.unsent:
             followed = host.processes[name]
-            process = followed.process
+            process, origin = followed.process, followed.origin or Origin()
+            if followed.shared:
+                origin = Origin(namespace=origin.namespace)
+            message = message_of(origin, followed.goodbye)
             message.windows.append(
                 take_window(process, followed.now_ns, followed.behind, followed.age_ns)
             )
@@ -158,10 +162,12 @@ class Joiner:
             ):
                 followed.groups_sent, followed.groups_sent_ns = known, now_ns
                 message.groups.update((g.digest, g.members) for g in process.groups.values())
+        first = next(iter(messages.values()), None) or message_of(Origin(), host.goodbye)
+        first.skips = list(host.skips.values())
         host.unsent.clear()
         host.skips.clear()
         host.sent_ns = now_ns
-        return message
+        return list(messages.values())
 
     def _forget(self, now_ns: int) -> None:
         for key, host in list(self._hosts.items()):

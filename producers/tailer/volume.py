@@ -1,7 +1,7 @@
-"""Keeps NCCL's logs, which nothing rotates, from filling a pod's volume and getting it evicted.
+"""Keeps NCCL's logs, which nothing rotates, from filling a pod's volume.
 
 Their middle is freed by punching a hole. That keeps the writer's offset valid, which truncating
-would not, and the kubelet counts blocks.
+would not, and a volume's limit counts blocks.
 """
 
 import ctypes
@@ -64,7 +64,7 @@ class Volume:
         except OSError as error:
             os.unlink(path)
             log.warning(
-                "removed %s, since its space cannot be freed (%s); the node's disk holds it until "
+                "removed %s, since its space cannot be freed (%s); the volume holds it until "
                 "its writer ends: let the sidecar's user write to it",
                 path,
                 error.strerror,
@@ -88,10 +88,11 @@ class Volume:
 
 def prepare(folder: Path) -> None:
     """Creates a folder that a job of any user can write to, and whose files we may then trim."""
-    if folder.exists():
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o777)
+    if not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o777)
+    elif folder.stat().st_mode & 0o777 != 0o777:
+        return  # Its owner has not opened it to all, so neither do we.
     # A default ACL of rwx for owner, group and others takes the place of the job's umask.
     entries = b"".join(struct.pack("<HHi", tag, 0o7, -1) for tag in (0x01, 0x04, 0x20))
     with suppress(OSError):

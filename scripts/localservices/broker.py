@@ -75,7 +75,7 @@ class Kafka(Server):
         return f"{HOST}:{self.port}"
 
     def _prepare(self) -> list[str]:
-        jars = fetch.cached(f"kafka-{VERSION}", _fetch_jars)
+        jars = fetch.cached(f"kafka-{VERSION}", fetch_jars)
         java = [fetch.java(), *JVM_OPTIONS, "-cp", f"{jars}/libs/*"]
         lines = (f"{key}={value}\n" for key, value in self._settings().items())
         (self.folder / "server.properties").write_text("".join(lines))
@@ -113,7 +113,7 @@ def _maven_environment() -> dict[str, str]:
     return env
 
 
-def _fetch_jars(folder: Path) -> None:
+def fetch_jars(folder: Path) -> None:
     env = _maven_environment()
     maven = fetch.program("mvn", conda="maven", apt="maven")
     folder.mkdir()

@@ -399,7 +399,7 @@ class ChartKafka(Kafka):
         }
 
     def _prepare(self):
-        jars = fetch.cached(f"kafka-{broker.VERSION}", broker._fetch_jars)
+        jars = fetch.cached(f"kafka-{broker.VERSION}", broker.fetch_jars)
         java = [fetch.java(), *broker.JVM_OPTIONS, "-cp", f"{jars}/libs/*"]
         setup = [*java, "kafka.docker.KafkaDockerWrapper", "setup"]
         for name in ("default", "mounted", "final"):

@@ -1,4 +1,4 @@
-from rankwatch.batches import Batch, Chunk
+from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.events import Begin, End, Heartbeat, Meta
 from rankwatch.limits import MAX_OPEN_SPANS
 from rankwatch.streams.joiner import Joiner
@@ -81,3 +81,12 @@ def test_open_spans_are_bounded_and_the_oldest_are_kept():
     result = window([call(i, i, i) for i in range(MAX_OPEN_SPANS + 5)])
     assert (result.open_spans, result.dropped) == (MAX_OPEN_SPANS, 5)
     assert result.calls[0].begin.seq == 0
+
+
+def test_pods_that_share_a_host_name_keep_their_own_origin_and_goodbye():
+    joiner = Joiner()
+    for rank, pod in enumerate("ab"):
+        chunk = Chunk(Meta(0, 1, rank, host="h"), "file", 0)
+        joiner.apply(Batch("job", "h", [chunk], origin=Origin(pod=pod), goodbye=pod == "a"), 0)
+    sent = [(m.origin.pod, m.goodbye, m.windows[0].meta.rank) for m in joiner.flush(0, force=True)]
+    assert sent == [("a", True, 0), ("b", False, 1)]

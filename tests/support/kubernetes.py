@@ -34,7 +34,7 @@ class Refused(AssertionError):
 def tool(name):
     """Never the one on PATH: the server's flags hold for this version only."""
     folder = fetch.cached(
-        f"kubernetes-{VERSION}", lambda prefix: fetch._conda_create("kubernetes", PACKAGES, prefix)
+        f"kubernetes-{VERSION}", lambda prefix: fetch.conda_create("kubernetes", PACKAGES, prefix)
     )
     return str(folder / "bin" / name)
 
