@@ -7,6 +7,7 @@ import click
 from rankwatch.cli import config
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.errors import ServiceError
+from rankwatch.security import RefusedError
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
 from rankwatch.sinks.queries import Queries
@@ -37,6 +38,8 @@ async def _serve(settings: Settings) -> None:
     try:
         try:
             await Queries(client, settings).ping()
+        except RefusedError:
+            raise
         except ServiceError as error:
             log.warning("%s; answering 503 until then", error)
         await serve(client, settings)

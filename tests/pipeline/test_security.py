@@ -181,6 +181,7 @@ def test_redis_takes_a_client_certificate_and_prefers_the_password_setting(good,
         ("status", "redis_password"),
         ("silence --list", "redis_password"),
         ("rules", "redis_password"),
+        ("serve --listen 127.0.0.1:0", "redis_password"),
     ],
 )
 def test_a_wrong_password_ends_a_command_with_one_line(command, key, good, tmp_path):
