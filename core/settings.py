@@ -1,7 +1,7 @@
 """Every setting. The field `slack_webhook` is the variable `RANKWATCH_SLACK_WEBHOOK`."""
 
 from functools import cached_property
-from typing import Annotated, Literal, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
