@@ -1,9 +1,12 @@
 """Sets of ranks, as ranges and as text."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 RankItem = int | tuple[int, int, int]
 """A rank, or a `(start, stop, step)` range of ranks."""
+
+_FEW_RANKS = 4096
 
 
 def expand(items: Iterable[RankItem]) -> list[int]:
@@ -38,6 +41,40 @@ def compress(ranks: Sequence[int]) -> list[RankItem]:
             items.append(ranks[first])
             first += 1
     return items
+
+
+def canonical(items: Sequence[RankItem]) -> list[RankItem]:
+    """`compress(expand(items))`, at a cost that grows with the items and not with the ranks.
+
+    Large ranges that interleave could take an item for every few ranks, and stay as they are.
+    """
+    if count(items) <= _FEW_RANKS + 4 * len(items):
+        return compress(expand(items))
+    ranges = [range(item, item + 1) if isinstance(item, int) else range(*item) for item in items]
+    ranges = sorted(filter(None, ranges), key=lambda ranks: ranks.start)
+    if any(before[-1] >= after.start for before, after in pairwise(ranges)):
+        return list(items)
+    runs = [ranges[0][:1]]
+    for ranks in [ranges[0][1:], *ranges[1:]]:
+        for rank in ranks[:3]:
+            _append(runs, rank)
+        if len(ranks) > 3:  # Three ranks have given the last run this range's step.
+            runs[-1] = range(runs[-1].start, ranks[-1] + 1, ranks.step)
+    return [
+        item
+        for run in runs
+        for item in ([(run.start, run.stop, run.step)] if len(run) > 2 else run)
+    ]
+
+
+def _append(runs: list[range], rank: int) -> None:
+    run = runs[-1]
+    if len(run) == 1 or rank - run[-1] == run.step:
+        runs[-1] = range(run.start, rank + 1, rank - run[-1])
+    elif len(run) == 2:
+        runs[-1:] = run[:1], range(run[1], rank + 1, rank - run[1])
+    else:
+        runs.append(range(rank, rank + 1))
 
 
 def format_ranks(ranks: Iterable[int], most: int = 8) -> str:

@@ -17,6 +17,26 @@ from rankwatch.windows import Pulse, Windows
 
 T = TypeVar("T")
 _MAGIC = b"RW"
+_INT64_MAX = 2**63 - 1
+
+
+def pack(value: object) -> bytes:
+    """MessagePack. Sums of a trace's absurd times may pass 64 bits, and are cut to fit.
+
+    Cutting them here spares the stages a check on every event.
+    """
+    try:
+        return msgspec.msgpack.encode(value)
+    except OverflowError:
+        return msgspec.msgpack.encode(_clamped(msgspec.to_builtins(value, builtin_types=[bytes])))
+
+
+def _clamped(value: object) -> object:
+    if isinstance(value, dict):
+        return {_clamped(key): _clamped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_clamped, value))
+    return max(-_INT64_MAX, min(value, _INT64_MAX)) if type(value) is int else value
 
 
 class Codec(Generic[T]):
@@ -31,7 +51,7 @@ class Codec(Generic[T]):
 
     def encode(self, value: T) -> bytes:
         packer = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        body = packer.compress(msgspec.msgpack.encode(value))
+        body = packer.compress(pack(value))
         return self._prefix + bytes([self._version]) + body
 
     def decode(self, frame: bytes) -> T:

@@ -4,7 +4,6 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-import msgspec
 from msgspec.structs import replace
 
 from rankwatch.errors import ServiceError
@@ -12,7 +11,7 @@ from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_UNPACKED_MESSAGE_BYTES
 from rankwatch.streams.agents.bus import Bus, Outgoing, TooLargeError
 from rankwatch.streams.agents.health import Monitor
 from rankwatch.windows import Pulse, Windows
-from rankwatch.wire import WINDOWS
+from rankwatch.wire import WINDOWS, pack
 
 _FULL_BYTES = 16 << 20
 _RETRY_S = 0.5
@@ -108,7 +107,7 @@ class Outbox:
 def frames(message: Windows) -> Iterator[bytes | None]:
     """Encode a message, in parts if it is too large. None stands for a part that cannot fit."""
     frame = WINDOWS.encode(message)
-    if len(frame) <= MAX_MESSAGE_BYTES and _unpacked_bytes(message) <= MAX_UNPACKED_MESSAGE_BYTES:
+    if len(frame) <= MAX_MESSAGE_BYTES and len(pack(message)) <= MAX_UNPACKED_MESSAGE_BYTES:
         yield frame
         return
     groups, windows, skips = list(message.groups.items()), message.windows, message.skips
@@ -123,7 +122,3 @@ def frames(message: Windows) -> Iterator[bytes | None]:
     second = replace(message, groups=dict(groups[half:]))
     yield from frames(replace(first, windows=windows[:in_windows], skips=skips[:in_skips]))
     yield from frames(replace(second, windows=windows[in_windows:], skips=skips[in_skips:]))
-
-
-def _unpacked_bytes(message: Windows) -> int:
-    return len(msgspec.msgpack.encode(message))

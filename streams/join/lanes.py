@@ -74,6 +74,6 @@ def identify(name: str, members: tuple[RankItem, ...]) -> tuple[str, list[RankIt
 
     Cached, because each of a large group's processes declares it.
     """
-    canonical = ranks.compress(ranks.expand(members))
+    canonical = ranks.canonical(members)
     digest = hashlib.blake2b(msgspec.msgpack.encode((name, canonical)), digest_size=8)
     return digest.hexdigest(), canonical

@@ -18,7 +18,7 @@ from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
-from rankwatch.windows import EXCUSED_PHASES
+from rankwatch.windows import EXCUSED_PHASES, OPPOSITE
 
 _SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
 _REMEMBERED = 256
@@ -176,6 +176,8 @@ class Process:
 
     def _new_lane(self, event: Begin, key: LaneKey) -> LaneState | None:
         if len(self.lanes) >= MAX_LANES or event.seq is None:
+            return None
+        if event.cat == "p2p" and (event.peer is None or event.name not in OPPOSITE):
             return None
         op, peer = ("coll", None) if event.cat == "coll" else (event.name, event.peer)
         seq = event.seq
