@@ -19,7 +19,10 @@ ADVICE = {
         "The culprit finished before its peers. Look for shards of unequal length, or an early "
         "return that depends on the rank."
     ),
-    "stopped": "Part of the job was stopped and the rest was not. Stop or restart the whole job.",
+    "stopped": (
+        "Part of the job ended and the rest did not. See whether it was preempted or its container "
+        "ran out of memory, then restart the whole job."
+    ),
     "all_failed": "No rank stands out. Read any rank's log, and look at what the ranks share.",
 }
 
@@ -36,7 +39,7 @@ def summary(
     what = _ending(scene.ranks[subjects[0]])
     if not blamed:
         return f"{counted(len(subjects), 'rank')} {what}, and none stands out as the first."
-    what = {"stopped": "stopped on request", "never_entered": "held up the others"}.get(cause, what)
+    what = {"stopped": "stopped", "never_entered": "held up the others"}.get(cause, what)
     effects = []
     if failed := len(set(victims).difference(subjects)):
         effects.append(f"{counted(failed, 'rank')} then failed")
