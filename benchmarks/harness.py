@@ -1,0 +1,143 @@
+"""What the speed benchmarks share: sizes, services, the floor, and the figures that they give."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import orjson
+
+from benchmarks.backlog import write_backlog
+from scripts.localservices import Kafka, Redis
+from tests.support.cluster import Cluster
+
+T = TypeVar("T")
+
+SAME_MEMORY = 1.05
+"""Resident memory differs by a few percent between two runs of one input."""
+
+
+class WrongResult(Exception):
+    """A run was not correct, so its time means nothing."""
+
+
+class Figure(NamedTuple):
+    label: str
+    value: float | None
+    unit: str
+    at_most: float | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    lines: int = 5_000_000
+    repeats: int = 2
+    watch_s: int = 15
+    """How long a process is watched at a live pace."""
+    live_ranks: int = 1024
+    ranks: tuple[int, int] = (1024, 16_384)
+    jobs: int = 1000
+
+
+QUICK = Sizes(lines=500_000, repeats=1, watch_s=5, live_ranks=256, ranks=(256, 2048), jobs=100)
+
+
+class Backlog(NamedTuple):
+    folder: Path
+    lines: int
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.iterdir())
+
+    def floor_s(self) -> float:
+        """CPU time of a bare `orjson.loads` on each line. Measure it next to what it divides."""
+        loads = orjson.loads
+        began = time.process_time()
+        for path in self.folder.iterdir():
+            with path.open("rb") as file:
+                for line in file:
+                    loads(line)
+        return time.process_time() - began
+
+    def ratio(self, label: str, cpu_s: float, floor_s: float, at_most: float | None) -> Figure:
+        detail = f"{cpu_s:.2f} over {floor_s:.2f} CPU s for {self.lines:,} lines"
+        return Figure(label, cpu_s / floor_s, "× floor", at_most, detail)
+
+
+class Bench:
+    """Backlogs and services are made when first asked for, and end with `stack`."""
+
+    def __init__(self, folder: Path, sizes: Sizes, stack: ExitStack) -> None:
+        self.folder = folder
+        self.sizes = sizes
+        self._stack = stack
+        self._clusters = 0
+
+    @cached_property
+    def backlog(self) -> Backlog:
+        return self._write("backlog", self.sizes.lines)
+
+    @cached_property
+    def tenth(self) -> Backlog:
+        """The same job, run for a tenth as long."""
+        return self._write("tenth", self.sizes.lines // 10)
+
+    @cached_property
+    def kafka(self) -> Kafka:
+        return self._stack.enter_context(Kafka())
+
+    @cached_property
+    def redis(self) -> Redis:
+        return self._stack.enter_context(Redis())
+
+    def cluster(self, kafka: str | None = None) -> Cluster:
+        """A place to start commands, with topics and keys of its own."""
+        self._clusters += 1
+        prefix = f"run{self._clusters}"
+        address = kafka or self.kafka.address
+        return Cluster(self.folder / prefix, kafka=address, redis=self.redis.url, prefix=prefix)
+
+    def _write(self, name: str, lines: int) -> Backlog:
+        folder = self.folder / name
+        folder.mkdir()
+        return Backlog(folder, write_backlog(folder, lines, end_ns=time.time_ns()))
+
+
+def growth(label: str, short_mb: float, long_mb: float) -> Figure:
+    return Figure(
+        f"{label}: memory for ten times the run length",
+        long_mb / short_mb,
+        "×",
+        SAME_MEMORY,
+        f"{long_mb:.0f} over {short_mb:.0f} MB",
+    )
+
+
+def cpu_s(pid: int) -> float:
+    """User and system time of all threads of a process. Linux only."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mb(pid: int) -> float:
+    """The most that a process has had resident."""
+    return proc_number(pid, "status", "VmHWM:") * 1024 / 1e6
+
+
+def proc_number(pid: int, file: str, key: str) -> int:
+    words = Path(f"/proc/{pid}/{file}").read_text().split()
+    return int(words[words.index(key) + 1])
+
+
+def in_new_process(work: Callable[..., T], *arguments: object) -> T:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()

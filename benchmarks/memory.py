@@ -1,0 +1,95 @@
+"""Many small jobs in both stages at once, in trace time, and what is left of them afterwards.
+
+Each job is one node of 8 ranks. Every tenth hangs; the others finish. What is left is counted in
+the interpreter's allocated blocks, since the C library need not hand freed memory back.
+"""
+
+import gc
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+
+from benchmarks.harness import Bench, Figure, WrongResult, in_new_process, peak_mb
+from benchmarks.large_job import CULPRIT, PER_NODE, LargeJob, Plan
+from rankwatch.batches import Batch
+from rankwatch.settings import Settings
+from rankwatch.streams.joiner import Joiner
+from rankwatch.streams.judge import Judge
+from rankwatch.units import SECOND, to_ns
+from rankwatch.windows import Pulse
+from rankwatch.wire import BATCHES, WINDOWS
+
+_START_NS = 1_800_000_000 * SECOND
+_SECONDS = 14
+_HANG_STEP = 5
+_HANGS_EVERY = 10
+
+
+class _Stages:
+    def __init__(self, settings: Settings) -> None:
+        self.joiner, self.judge = Joiner(), Judge(settings.rules_for)
+        self.named: set[tuple[str, str, tuple[int, ...]]] = set()
+        self.finished: set[str] = set()
+
+    def advance(self, frames: Iterable[bytes], now_ns: int) -> None:
+        """One second, with the two ticks that a worker makes in it."""
+        messages = [m for f in frames for m in self.joiner.apply(BATCHES.decode(f), now_ns)]
+        for message in (*messages, *self.joiner.flush(now_ns), Pulse([0])):
+            self.judge.apply(WINDOWS.decode(WINDOWS.encode(message)), now_ns)
+        for tick_ns in (now_ns, now_ns + SECOND // 2):
+            for change in self.judge.tick(tick_ns):
+                incident = change.incident
+                self.named.add((incident.job, incident.kind, tuple(incident.culprits)))
+            statuses = (report.status for report in self.judge.reports(tick_ns))
+            self.finished.update(status.job for status in statuses if status.state == "finished")
+
+
+def _frames(healthy: Batch, hung: Batch, jobs: int) -> list[bytes]:
+    frames = []
+    for number in range(jobs):
+        batch = healthy if number % _HANGS_EVERY else hung
+        batch.job = f"job-{number}"
+        frames.append(BATCHES.encode(batch))
+    return frames
+
+
+def _blocks() -> int:
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def many_jobs(jobs: int) -> list[Figure]:
+    settings = Settings()
+    healthy = LargeJob(Plan(PER_NODE, _SECONDS - 3, _START_NS))
+    hung = LargeJob(Plan(PER_NODE, _SECONDS, _START_NS, hang_step=_HANG_STEP))
+    stages = _Stages(settings)
+    empty, took_s = _blocks(), 0.0
+    end_ns = _START_NS + _SECONDS * SECOND
+    for now_ns in range(_START_NS + SECOND, end_ns + 1, SECOND):
+        frames = _frames(*healthy.batches(now_ns), *hung.batches(now_ns), jobs)
+        began = time.process_time()
+        stages.advance(frames, now_ns)
+        took_s += time.process_time() - began
+    hangs = {(f"job-{number}", "hang", (CULPRIT,)) for number in range(0, jobs, _HANGS_EVERY)}
+    if stages.named != hangs or len(stages.finished) != jobs - len(hangs):
+        wrong = sorted(stages.named ^ hangs)[:3]
+        raise WrongResult(f"of {jobs:,} jobs, {len(stages.finished):,} finished; wrong: {wrong}")
+    frames.clear()
+    full = _blocks()
+    stages.advance([], end_ns + to_ns(settings.forget_after_s) + 60 * SECOND)
+    stages.named.clear()
+    stages.finished.clear()
+    left = _blocks() - empty
+    name = f"{jobs:,} jobs of 8 ranks, both stages"
+    verdicts = f"all {len(hangs)} hangs named, and no other incident"
+    held = f"{left:,} of {full - empty:,} blocks; {stages.judge.jobs} jobs"
+    return [
+        Figure(name, took_s / _SECONDS, "cores", None, verdicts),
+        Figure(f"{name}: resident", peak_mb(os.getpid()), "MB"),
+        Figure(f"{name}: state left an hour later", 100 * left / (full - empty), "%", 1, held),
+    ]
+
+
+def measure(bench: Bench) -> Iterator[Figure]:
+    yield from in_new_process(many_jobs, bench.sizes.jobs)
