@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,8 @@ from rankwatch.producers.scraper import Scraper, origin_of
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect, embedded
-from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.handover import Handover
+from rankwatch.sinks.notifier import configured_sinks, run_notifiers
 from rankwatch.sinks.overrides import Overrides
 from rankwatch.sinks.store import RedisStore
 from rankwatch.sinks.web.server import listening
@@ -49,15 +51,35 @@ async def watch(
         overrides = Overrides(client, settings)
         await overrides.refresh()
         observers = Observers(on_change, on_reports)
-        agents = LocalAgents(settings, _GuestStore(alerts, shown), observers, overrides.rules_for)
+        sinks = configured_sinks(private, settings)
+        names = [sink.name for sink in sinks]
+        handover = Handover(private, client, settings, names, _identity(paths, settings))
+        store = _GuestStore(alerts, shown, handover)
+        agents = LocalAgents(settings, store, observers, overrides.rules_for)
         tailer = Tailer(paths, job=settings.job, origin=origin_of(settings))
+        # They outlive the agents, to say that watching has stopped.
+        notifiers = asyncio.create_task(run_notifiers(private, settings, client, sinks=sinks))
+        stack.push_async_callback(_cancel, notifiers)
+        stack.push_async_callback(handover.close)
         await first_to_end(
             agents.run(),
             _follow(tailer, scraper, agents, settings.poll_s),
             _scrape(scraper, agents),
-            run_notifiers(private, settings, shared=client),
+            asyncio.shield(notifiers),
+            handover.run(),
             overrides.refresh_forever(),
         )
+
+
+def _identity(paths: Sequence[Path], settings: Settings) -> object:
+    """What a restarted `watch` has in common with the one before."""
+    inputs = sorted([*map(os.path.abspath, paths), *settings.scrape_urls])
+    return inputs, settings.job, settings.node
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
 
 
 async def _scrape(scraper: Scraper, agents: LocalAgents) -> None:
@@ -101,14 +123,18 @@ async def _follow(tailer: Tailer, scraper: Scraper, agents: LocalAgents, poll_s:
 class _GuestLease:
     alerts: Lease
     shown: Lease
+    handover: Handover
     snapshot: bytes | None = None
     next_offset: int | None = None
 
     async def save(self, snapshot: bytes, next_offset: int, changes: Sequence[Change] = ()) -> None:
         # The next `watch` reads the files from their start, and would have no use for a snapshot.
         await self.alerts.save(b"", next_offset, changes)
+        self.handover.follow(changes)
 
     async def publish(self, reports: Sequence[JobReport]) -> None:
+        if self.shown is not self.alerts:  # Alertmanager's alerts follow this copy of the status.
+            await self.alerts.publish([JobReport(report.status, []) for report in reports])
         await self.shown.publish(reports)
 
 
@@ -118,6 +144,7 @@ class _GuestStore:
 
     alerts: StateStore
     shown: StateStore
+    handover: Handover
 
     async def report_health(
         self, worker: str, counters: Mapping[str, int], kafka_heard: bool
@@ -127,6 +154,7 @@ class _GuestStore:
 
     async def claim(self, stage: str, partition: int) -> Lease:
         alerts = await self.alerts.claim(stage, partition)
-        if stage != "detect":
-            return _GuestLease(alerts, alerts)
-        return _GuestLease(alerts, await self.shown.claim(f"watch-{uuid.uuid4().hex}", partition))
+        if stage != "detect" or self.shown is self.alerts:
+            return _GuestLease(alerts, alerts, self.handover)
+        shown = await self.shown.claim(f"watch-{uuid.uuid4().hex}", partition)
+        return _GuestLease(alerts, shown, self.handover)

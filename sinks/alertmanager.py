@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,6 +24,7 @@ from rankwatch.sinks.connection import service_errors
 from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
 from rankwatch.sinks.endpoint import Endpoint, page_url, parse_url
 from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.silences import Silence
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,8 @@ REPEAT_ENDED_S = 300
 UNCONFIRMED_S = 600
 """How long an alert fires for an incident that Redis no longer shows."""
 MAX_INCIDENTS = 10_000
+TEST_S = 60
+"""How long a test alert fires: longer than the default `group_wait` of 30 s."""
 
 _VARIABLE = "RANKWATCH_ALERTMANAGER"
 _MAX_ALERTS_PER_INCIDENT = 8
@@ -58,6 +62,8 @@ class _Record(msgspec.Struct):
     incident: str
     alerts: list[_Alert] = []
     confirmed_s: float = 0.0
+    silenced: bool = False
+    """A silence has ended its alert, which is to fire again afterwards."""
     v: int = VERSION
 
     def show(self, incident: Incident, now_s: float) -> None:
@@ -66,7 +72,7 @@ class _Record(msgspec.Struct):
         for old in self.alerts:
             if old.labels == alert.labels and (old.ended_s is None or not incident.is_open):
                 alert.starts_s = old.starts_s
-        self.confirmed_s = now_s
+        self.confirmed_s, self.silenced = now_s, False
         self.end(now_s)
         others = [old for old in self.alerts if old.labels != alert.labels]
         self.alerts = [*others, alert][-_MAX_ALERTS_PER_INCIDENT:]
@@ -81,7 +87,15 @@ class _Record(msgspec.Struct):
                 if alert.ended_s is None and alert.labels == labels(stored):
                     alert.annotations = annotations(stored)
         elif stored or now_s - self.confirmed_s > UNCONFIRMED_S:
+            self.silenced = False
             self.end(now_s)
+
+    def silence(self, now_s: float) -> None:
+        for alert in self.alerts:
+            if alert.ended_s is None:
+                alert.annotations["outcome"] = "silenced"
+                self.silenced = True
+        self.end(now_s)
 
     def end(self, now_s: float) -> None:
         for alert in self.alerts:
@@ -93,7 +107,7 @@ class _Record(msgspec.Struct):
 
 
 class AlertmanagerSink:
-    """Implements `delivery.Sink`."""
+    """Implements `delivery.Sink`, `Checkable`, `Maintained` and `Firing`."""
 
     name = "alertmanager"
 
@@ -108,6 +122,19 @@ class AlertmanagerSink:
         self._troubles: dict[int, str] = {}
         # A repeat that overtook an alert's end would make it fire again.
         self._in_order = asyncio.Lock()
+        self._silences: Sequence[Silence] = []
+        self._silences_changed = asyncio.Event()
+
+    def heed(self, silences: Sequence[Silence]) -> None:
+        if {s.jobs for s in silences} != {s.jobs for s in self._silences}:
+            self._silences_changed.set()
+        self._silences = silences
+
+    async def fire_briefly(self, change: Change) -> Outcome:
+        incident, now_s = change.incident, time.time()
+        alert = _Alert(labels(incident), annotations(incident), now_s, ended_s=now_s + TEST_S)
+        record = _Record(incident.job, incident.id, [alert])
+        return _best(await self._post([record], list(self._replicas), now_s))
 
     async def send(self, change: Change) -> Outcome:
         """One replica that takes it is enough: the others get it with the next repeat."""
@@ -125,17 +152,19 @@ class AlertmanagerSink:
             except ServiceError as error:
                 return RetryAfter(str(error))
             outcomes = await self._post([record], list(self._replicas), now_s)
-        kinds = (Sent, RetryAfter, Refused)
-        return min(outcomes.values(), key=lambda outcome: kinds.index(type(outcome)))
+        return _best(outcomes)
 
     async def maintain(self) -> None:
         """Repeats the firing and the recently ended alerts, until cancelled."""
         while True:
+            self._silences_changed.clear()
             try:
                 await self.resend()
             except ServiceError as error:
                 log.warning("cannot repeat the alerts to Alertmanager: %s", error)
-            await asyncio.sleep(RESEND_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RESEND_S):
+                    await self._silences_changed.wait()
 
     async def resend(self) -> None:
         with service_errors(self._client):
@@ -146,8 +175,7 @@ class AlertmanagerSink:
                 now_s = time.time()
                 records = await self._load(fields[start : start + _INCIDENTS_PER_POST])
                 for record in records.values():
-                    record.compare(await self._stored(record), now_s)
-                    record.forget_ended(now_s - REPEAT_ENDED_S)
+                    await self._update(record, now_s)
                 await self._save(records)
                 outcomes = await self._post(list(records.values()), replicas, now_s)
             # Waiting for a dead replica at every post would let alerts lapse in the others.
@@ -162,6 +190,15 @@ class AlertmanagerSink:
             if not isinstance(outcome, Sent)
         ]
         return "; ".join(problems) or None
+
+    async def _update(self, record: _Record, now_s: float) -> None:
+        stored = await self._stored(record)
+        record.compare(stored, now_s)
+        if any(silence.matches(record.job) for silence in self._silences):
+            record.silence(now_s)
+        elif record.silenced and stored:
+            record.show(stored, now_s)
+        record.forget_ended(now_s - REPEAT_ENDED_S)
 
     async def _post(
         self, records: Sequence[_Record], replicas: Sequence[int], now_s: float
@@ -224,7 +261,7 @@ class AlertmanagerSink:
         with service_errors(self._client):
             async with self._client.pipeline() as pipe:
                 for field, record in records.items():
-                    if record.alerts:
+                    if record.alerts or record.silenced:
                         pipe.hset(self._key, field, layout.encode(record))
                     else:
                         pipe.hdel(self._key, field)
@@ -260,6 +297,11 @@ def annotations(incident: Incident) -> dict[str, str]:
         gpu_seconds_lost=f"{incident.gpu_seconds_lost:.0f}",
         outcome=incident.outcome,
     )
+
+
+def _best(outcomes: dict[int, Outcome]) -> Outcome:
+    kinds = (Sent, RetryAfter, Refused)
+    return min(outcomes.values(), key=lambda outcome: kinds.index(type(outcome)))
 
 
 def _cleaned(**texts: str | None) -> dict[str, str]:

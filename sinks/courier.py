@@ -16,7 +16,16 @@ from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks import outbox
 from rankwatch.sinks.alert_log import AlertLog, Fate
-from rankwatch.sinks.delivery import Chat, Maintained, Outcome, Refused, RetryAfter, Sent, Sink
+from rankwatch.sinks.delivery import (
+    Chat,
+    Firing,
+    Maintained,
+    Outcome,
+    Refused,
+    RetryAfter,
+    Sent,
+    Sink,
+)
 from rankwatch.sinks.gate import Gate, merge
 from rankwatch.sinks.layout import DeliveryError
 from rankwatch.sinks.queries import Queries
@@ -49,6 +58,7 @@ class Courier:
     def __init__(self, client: Redis, shared: Redis, settings: Settings, sink: Sink) -> None:
         self._sink = sink
         self._chat = sink if isinstance(sink, Chat) else None
+        self._firing = sink if isinstance(sink, Firing) else None
         self._shadow = settings.shadow
         self._outbox = outbox.OutboxReader(client, settings, sink.name)
         self._gate = Gate(client, settings, sink.name)
@@ -78,6 +88,7 @@ class Courier:
         await self._hold()
         self._gate.take_over()
         self._records.clear()  # Their entries are unfinished, and will be handled again.
+        await self._read_silences()  # Or the upkeep would fire what is silenced.
         upkeep = asyncio.create_task(self._maintain())
         try:
             while True:
@@ -141,13 +152,14 @@ class Courier:
         due = await self._keeping_turn(self._admit(changes)) if changes else []
         if chat and len(due) > 1 and self._storm.breaks_with(len(due), time.monotonic()):
             await self._deliver(partial(chat.send_digest, due), due, first)
-            await self._finish(entries)
             for change in due:
-                await self._persist(partial(chat.amend, change), None)
+                outcome = await self._persist(partial(chat.amend, change), first)
+                if isinstance(outcome, Refused):
+                    await self._give_up(f"its message was not edited: {outcome.reason}", [change])
         else:
             for change in due:
                 await self._deliver(partial(self._sink.send, change), [change], first)
-            await self._finish(entries)
+        await self._finish(entries)
 
     async def _finish(self, entries: Sequence[outbox.Entry]) -> None:
         # Dying here repeats the message; the reverse order would lose it.
@@ -170,7 +182,7 @@ class Courier:
         due = []
         for candidate in [*muted, *latest.values()]:
             change, why = await self._gate.admit(candidate)
-            if self._chat and change.event not in self._chat.events:
+            if self._chat and not await self._chat.wants(change):
                 await self._gate.settle(change)
             elif why:
                 self._records.append((change, why))
@@ -241,7 +253,11 @@ class Courier:
     async def _read_silences(self) -> None:
         """While they cannot be read, the last known ones run out."""
         silences = await self._aside(self._silences.active(), "read silences")
-        self._gate.use(self._gate.unexpired(time.time_ns()) if silences is None else silences)
+        if silences is None:
+            silences = self._gate.unexpired(time.time_ns())
+        self._gate.use(silences)
+        if self._firing:
+            self._firing.heed(silences)
 
     async def _aside(self, work: Awaitable[T], what: str) -> T | None:
         """Work whose failure must neither hold an alert up nor repeat it."""

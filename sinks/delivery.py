@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from rankwatch.incidents import Change
+from rankwatch.sinks.silences import Silence
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +63,23 @@ class Maintained(Protocol):
 
 
 @runtime_checkable
+class Firing(Protocol):
+    """A sink whose alerts go on notifying people until they are ended."""
+
+    def heed(self, silences: Sequence[Silence]) -> None:
+        """Takes the silences that are now in force."""
+
+    async def fire_briefly(self, change: Change) -> Outcome:
+        """Sends an alert that ends by itself."""
+
+
+@runtime_checkable
 class Chat(Sink, Protocol):
     """A sink that people read: it takes only some changes, and a storm of them as one."""
 
-    events: frozenset[str]
-
     def serves(self, job: str) -> bool: ...
+
+    async def wants(self, change: Change) -> bool: ...
 
     async def send_digest(self, changes: Sequence[Change]) -> Outcome:
         """Like `send`, for the latest changes of several incidents."""

@@ -12,9 +12,9 @@ from redis.asyncio import Redis
 from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change, Incident
 from rankwatch.settings import Settings
-from rankwatch.sinks.alertmanager import AlertmanagerSink
+from rankwatch.sinks.alertmanager import TEST_S, AlertmanagerSink
 from rankwatch.sinks.courier import Courier, safely
-from rankwatch.sinks.delivery import Checkable, Outcome, RetryAfter, Sent, Sink, problem_in
+from rankwatch.sinks.delivery import Checkable, Firing, Outcome, RetryAfter, Sent, Sink, problem_in
 from rankwatch.sinks.slack.channels import slack_sinks
 from rankwatch.sinks.webhook import WebhookSink
 
@@ -66,6 +66,16 @@ async def check_sinks(
     return broken + [(sink.name, problem) for sink, problem in zip(sinks, problems, strict=True)]
 
 
+def proven_by_test(sink: str) -> str:
+    """What is known once this sink has taken a test alert."""
+    if sink == AlertmanagerSink.name:
+        return (
+            f"accepted a test warning for job {TEST_JOB}, which fires for {TEST_S} s; "
+            "its routes decide whether a receiver hears of it, so check yours"
+        )
+    return "a test alert was delivered"
+
+
 def _builders(client: Redis, settings: Settings) -> dict[str, Callable[[], Sequence[Sink]]]:
     builders: dict[str, Callable[[], Sequence[Sink]]] = {
         "slack": lambda: slack_sinks(client, settings)
@@ -80,6 +90,9 @@ def _builders(client: Redis, settings: Settings) -> dict[str, Callable[[], Seque
 async def _problem_of(sink: Sink, send_test: bool) -> str | None:
     if isinstance(sink, Checkable) and (problem := await sink.check()):
         return problem
+    if send_test and isinstance(sink, Firing):
+        # An alert that resolves before its group is first notified reaches no receiver.
+        return problem_in(await safely(partial(sink.fire_briefly, _test_changes()[0])))
     for change in _test_changes() if send_test else []:
         outcome = await safely(partial(sink.send, change))
         if isinstance(outcome, RetryAfter) and 0 < outcome.seconds <= _LONGEST_CHECK_WAIT_S:

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks import history, layout
 from rankwatch.sinks.brief import brief, headline
 from rankwatch.sinks.connection import service_errors
+from rankwatch.sinks.orphans import Orphans, unwatched
 from rankwatch.status import JOB_STATES, JobReport, RankStatus
 
 log = logging.getLogger(__name__)
@@ -188,6 +190,7 @@ class RedisStore:
 
     def __init__(self, client: Redis, settings: Settings) -> None:
         self.keys = layout.Keys(settings)
+        self.orphans = Orphans(client, self.keys)
         self._client = client
         self._partition_counts: dict[str, int] = {}
         self._claim = client.register_script(layout.LUA_CLOCK + _CLAIM)
@@ -248,12 +251,12 @@ class RedisStore:
 
     async def recall(
         self, jobs: Sequence[str], incidents: Sequence[str]
-    ) -> tuple[list[bytes | None], list[bytes | None]]:
-        """When each job's history was last sampled, and how each incident was last recorded."""
+    ) -> tuple[list[list[bytes | None]], list[bytes | None]]:
+        """Each job's `sampled_ns` and `open`, and how each incident was last recorded."""
         with service_errors(self._client):
             async with self._client.pipeline(transaction=False) as pipe:
                 for job in jobs:
-                    pipe.hget(self.keys.job(job), "sampled_ns")
+                    pipe.hmget(self.keys.job(job), ["sampled_ns", "open"])
                 if incidents:
                     pipe.hmget(self.keys.incident_blame, incidents)
                 rows = await pipe.execute()
@@ -310,21 +313,34 @@ class RedisLease:
             await self._publish(reports[first : first + _JOBS_PER_CALL])
 
     async def _publish(self, reports: Sequence[JobReport]) -> None:
-        keys = self._store.keys
         incidents = {
             layout.incident_id(report.status.job, incident.id): incident
             for report in reports
             for incident in report.status.incidents
         }
-        sampled, recorded = await self._store.recall(
+        jobs, recorded = await self._store.recall(
             [report.status.job for report in reports], list(incidents)
         )
-        await self._publish_jobs(reports, sampled)
-        news: list[list[Argument]] = []
+        was_open = {name for _, names in jobs for name in (names or b"").decode().split()}
+        news, blaming = {}, []
         for (name, incident), before in zip(incidents.items(), recorded, strict=True):
-            entry = _blame(incident)
-            if incident.is_open or entry.encode() != before:
-                news.append([name, incident.detected_ns // 10**6, entry, layout.encode(incident)])
+            changed = _blame(incident).encode() != before
+            if incident.is_open or changed:
+                news[name] = _row(incident)
+            if changed and _blamed_hosts(incident):
+                blaming.append(incident)
+        if dropped := was_open - incidents.keys():
+            for name, orphan in (await self._store.orphans.load(dropped)).items():
+                news[name] = _row(_closed(orphan))
+        if blaming:
+            for name, twin in (await self._store.orphans.repeated_by(blaming, incidents)).items():
+                news[name] = _row(_closed(twin), counts=False)
+        # The jobs go last, since they overwrite what tells which incidents were open.
+        await self._record([[name, *row] for name, row in news.items()])
+        await self._publish_jobs(reports, [sampled for sampled, _ in jobs])
+
+    async def _record(self, news: Sequence[list[Argument]]) -> None:
+        keys = self._store.keys
         await self._store.write(
             _RECORD,
             self._key,
@@ -366,10 +382,21 @@ def _column(report: JobReport, sampled_ns: bytes | None) -> tuple[bytes, int]:
     return msgspec.json.encode(history.sample(report)), now_ns
 
 
-def _blame(incident: Incident) -> str:
+def _closed(orphan: Incident) -> Incident:
+    return unwatched(orphan, time.time_ns()) if orphan.is_open else orphan
+
+
+def _row(incident: Incident, counts: bool = True) -> list[Argument]:
+    return [incident.detected_ns // 10**6, _blame(incident, counts), layout.encode(incident)]
+
+
+def _blamed_hosts(incident: Incident) -> list[str]:
     hosts = sorted({layout.host_id(host) for host in incident.hosts if host})
-    if incident.severity == "info" or len(hosts) > layout.MAX_BLAMED_HOSTS:
-        hosts = []
+    return [] if incident.severity == "info" or len(hosts) > layout.MAX_BLAMED_HOSTS else hosts
+
+
+def _blame(incident: Incident, counts: bool = True) -> str:
+    hosts = _blamed_hosts(incident) if counts else []
     return " ".join([str(incident.resolved_ns), layout.job_id(incident.job) or "+", *hosts])
 
 
@@ -380,6 +407,11 @@ def _fields(report: JobReport) -> dict[str, Argument]:
         "status": layout.encode(report.status),
         "headline": layout.encode(headline(report.status)),
         "brief": layout.encode(brief(report.status)),
+        "open": " ".join(
+            layout.incident_id(report.status.job, i.id)
+            for i in report.status.incidents
+            if i.is_open
+        ),
         "rank_count": len(ranks),
         "notable": layout.encode(heapq.nsmallest(layout.MAX_NOTABLE_RANKS, ranks, key=_notability)),
     }

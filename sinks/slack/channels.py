@@ -12,6 +12,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.delivery import Chat, Outcome, Refused, Sent, problem_in
 from rankwatch.sinks.ledger import Ledger
 from rankwatch.sinks.slack import message
+from rankwatch.sinks.slack.blames import Blames
 from rankwatch.sinks.slack.blocks import Payload
 from rankwatch.sinks.slack.routes import Route, bot_token, routes
 from rankwatch.sinks.slack.transport import Answer, WebApi, Webhook
@@ -20,7 +21,7 @@ from rankwatch.sinks.slack.transport import Answer, WebApi, Webhook
 def slack_sinks(client: Redis, settings: Settings) -> list[Chat]:
     """Raises SettingsError for settings that cannot work."""
     return [
-        SlackBot(client, settings, route) if route.channel else SlackWebhook(settings, route)
+        (SlackBot if route.channel else SlackWebhook)(client, settings, route)
         for route in routes(settings)
     ]
 
@@ -28,24 +29,32 @@ def slack_sinks(client: Redis, settings: Settings) -> list[Chat]:
 class SlackWebhook:
     """Implements `delivery.Chat`. A webhook cannot edit, so each change is a new message."""
 
-    events = frozenset({"open", "escalate", "resolve"})
-
-    def __init__(self, settings: Settings, route: Route) -> None:
+    def __init__(self, client: Redis, settings: Settings, route: Route) -> None:
         self.name = route.name
         self._route = route
         self._public_url = settings.public_url
         self._webhook = Webhook(route.webhook, route.webhook_setting)
+        self._blames = Blames(client, settings, route.name)
 
     def serves(self, job: str) -> bool:
         return self._route.serves(job)
 
+    async def wants(self, change: Change) -> bool:
+        return change.event != "update" or await self._blames.is_news(change.incident)
+
     async def send(self, change: Change) -> Outcome:
         payload = message.render(change, self._public_url, self._route.mention)
-        return (await self._webhook.post(payload)).outcome
+        outcome = (await self._webhook.post(payload)).outcome
+        if isinstance(outcome, Sent):
+            await self._blames.remember(change.incident)
+        return outcome
 
     async def send_digest(self, changes: Sequence[Change]) -> Outcome:
         payload = message.render_digest(changes, self._public_url, self._route.mention)
-        return (await self._webhook.post(payload)).outcome
+        outcome = (await self._webhook.post(payload)).outcome
+        for change in changes if isinstance(outcome, Sent) else []:
+            await self._blames.remember(change.incident)
+        return outcome
 
     async def amend(self, change: Change) -> Outcome:
         return Sent()
@@ -64,18 +73,20 @@ class Thread(msgspec.Struct):
 class SlackBot:
     """Implements `delivery.Chat`: one message for each incident, with a thread."""
 
-    events = frozenset({"open", "escalate", "update", "resolve"})
-
     def __init__(self, client: Redis, settings: Settings, route: Route) -> None:
         self.name = route.name
         self._route = route
         self._public_url = settings.public_url
         self._api = WebApi(bot_token(settings), settings.slack_api_url)
         self._threads = Ledger(client, settings, route.name, "threads", Thread)
+        self._blames = Blames(client, settings, route.name)
         self._unsaved: tuple[str, Thread] | None = None
 
     def serves(self, job: str) -> bool:
         return self._route.serves(job)
+
+    async def wants(self, change: Change) -> bool:
+        return True
 
     async def check(self) -> str | None:
         return problem_in((await self._api.call("auth.test", {})).outcome)
@@ -86,10 +97,11 @@ class SlackBot:
             return await self._start_thread(change)
         if thread.revision == change.revision:  # By a worker that died before it could say so.
             return Sent()
+        is_news = change.event != "update" or await self._blames.is_news(change.incident)
         outcome = await self._edit(thread, change)
         if isinstance(outcome, Refused):  # Deleted, too old to edit, or in a channel we have left.
             return await self._start_thread(change)
-        if isinstance(outcome, Sent) and change.event != "update":
+        if isinstance(outcome, Sent) and is_news:
             outcome = await self._reply(thread, change)
         if isinstance(outcome, Sent):
             await self._remember(change, thread.channel, thread.ts)
@@ -97,7 +109,10 @@ class SlackBot:
 
     async def send_digest(self, changes: Sequence[Change]) -> Outcome:
         payload = message.render_digest(changes, self._public_url, self._route.mention)
-        return (await self._post(payload)).outcome
+        outcome = (await self._post(payload)).outcome
+        for change in changes if isinstance(outcome, Sent) else []:
+            await self._blames.remember(change.incident)
+        return outcome
 
     async def amend(self, change: Change) -> Outcome:
         thread = await self._thread_of(change)
@@ -141,6 +156,7 @@ class SlackBot:
         # The message is out, so a failure here must not repeat it. The next change saves it.
         with suppress(ServiceError):
             await self._save()
+        await self._blames.remember(change.incident)
 
     async def _save(self) -> None:
         if self._unsaved:

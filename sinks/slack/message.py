@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Change, Incident
 from rankwatch.ranks import format_ranks, name_ranks
+from rankwatch.sinks.orphans import UNWATCHED
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
 from rankwatch.units import counted, duration
@@ -21,6 +22,7 @@ _LISTED_NAMES = 3
 
 _MARKS = {"critical": "🔴", "warning": "🟠"}
 _LEADS = {"escalate": "Escalated", "update": "Updated", "resolve": "Resolved"}
+_UNWATCHED_LEAD = "No longer watched"
 _OUTCOMES = {
     "recovered": "The job recovered",
     "restarted": "The job was restarted",
@@ -52,9 +54,11 @@ def render_digest(changes: Sequence[Change], public_url: str | None, mention: st
     """One line for each incident, the worst first."""
     ordered = sorted(changes, key=_worst_first)
     still_open = [change.incident for change in ordered if change.event != "resolve"]
-    tally = Counter("resolved" if c.event == "resolve" else c.incident.severity for c in ordered)
+    tally = Counter(map(_standing, ordered))
     jobs = {change.incident.job for change in changes}
     mark = _MARKS.get(still_open[0].severity, "🔵") if still_open else "✅"
+    if not still_open and _UNWATCHED_LEAD.lower() in tally:
+        mark = "⚪"
     title = f"{mark} {counted(len(changes), 'incident')} in {counted(len(jobs), 'job')}"
     lead = ", ".join(f"{count:,} {state}" for state, count in tally.items()) + "."
     lead += _common_hosts(still_open)
@@ -90,6 +94,12 @@ def _whole(incident: Incident, event: str, public_url: str | None, mention: str)
     return blocks.payload(_text(title, lead), [*body, *ending], mention)
 
 
+def _standing(change: Change) -> str:
+    if change.event != "resolve":
+        return change.incident.severity
+    return _UNWATCHED_LEAD.lower() if change.incident.outcome == UNWATCHED else "resolved"
+
+
 def _is_urgent(change: Change) -> bool:
     return change.incident.severity == "critical" and change.event in ("open", "escalate")
 
@@ -112,8 +122,10 @@ def _text(title: str, lead: str) -> str:
 
 def _title(incident: Incident, lead: str | None) -> str:
     kind = incident.kind.replace("_", " ")
-    verdict = f"{lead}: {kind}" if lead else kind.capitalize()
     mark = "✅" if lead == _LEADS["resolve"] else _MARKS.get(incident.severity, "🔵")
+    if incident.outcome == UNWATCHED:
+        mark, lead = "⚪", _UNWATCHED_LEAD
+    verdict = f"{lead}: {kind}" if lead else kind.capitalize()
     ranks = name_ranks(incident.culprits) if incident.culprits else ""
     blamed = " on ".join(filter(None, [ranks, _names(_known(incident.hosts))]))
     title = f"{mark} {verdict} in {short(incident.job)}"
@@ -121,6 +133,8 @@ def _title(incident: Incident, lead: str | None) -> str:
 
 
 def _ending(incident: Incident) -> str:
+    if incident.outcome == UNWATCHED:
+        return "rankwatch stopped watching while this was open. The job may still be in trouble."
     ending = _OUTCOMES.get(incident.outcome or "", "The incident ended")
     if incident.resolved_ns is None or incident.resolved_ns <= incident.started_ns:
         return f"{ending}."

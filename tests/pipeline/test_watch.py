@@ -6,6 +6,7 @@ import orjson
 import pytest
 
 from rankwatch.sinks.connection import connect
+from rankwatch.sinks.queries import Queries
 from rankwatch.sinks.store import RedisStore
 from tests.support.cluster import Cluster
 from tests.support.playback import DATA, Playback
@@ -29,7 +30,8 @@ def test_it_prints_and_announces_a_hang_with_no_service(tmp_path, playback):
         assert watch.stop() == 0
         (incident,) = map(orjson.loads, watch.out.splitlines())
         assert (incident["job"], incident["kind"], incident["culprits"]) == ("llama", "hang", [6])
-        assert len(slack.messages) == 1
+        alert, farewell = slack.messages
+        assert "Hang in llama" in alert.text and "stopped watching" in farewell.text
         assert "Traceback" not in watch.err
         assert not list(cluster.cwd.iterdir())
 
@@ -56,3 +58,26 @@ def test_two_share_a_redis_with_a_worker(tmp_path, playback, redis_server, prefi
 
     with Cluster(tmp_path, redis=redis_server.url, prefix=prefix) as cluster:
         asyncio.run(scenario(cluster))
+
+
+def test_a_restart_closes_the_old_incident_and_counts_the_fault_once(
+    tmp_path, playback, redis_server, prefix
+):
+    async def stored(settings):
+        async with connect(settings) as client:
+            queries = Queries(client, settings)
+            return (await queries.incidents()).items, await queries.repeat_culprits()
+
+    services = {"redis": redis_server.url, "prefix": prefix}
+    with FakeSlack() as slack, Cluster(tmp_path, **services, **slack.bot_settings) as cluster:
+        first = cluster.start("watch", tmp_path / "traces")
+        wait_until(lambda: slack.messages, what="the alert")
+        assert first.stop() == 0
+        assert slack.messages[0].text.startswith("⚪ No longer watched: hang")
+        assert cluster.job().state == "no_signal"
+
+        cluster.start("watch", tmp_path / "traces")
+        wait_until(lambda: cluster.job().state == "hung", what="the hang again")
+        incidents, repeat_culprits = asyncio.run(stored(cluster.settings))
+        assert [incident.outcome for incident in incidents] == [None, "unwatched"]
+        assert repeat_culprits == []

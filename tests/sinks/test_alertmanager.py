@@ -1,5 +1,6 @@
 import asyncio
 import logging
+from datetime import datetime
 
 import orjson
 import pytest
@@ -10,9 +11,11 @@ from rankwatch.sinks import alertmanager as module
 from rankwatch.sinks.alertmanager import AlertmanagerSink
 from rankwatch.sinks.connection import connect, embedded
 from rankwatch.sinks.delivery import Refused, RetryAfter, Sent
-from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.notifier import TEST_JOB, check_sinks, proven_by_test, run_notifiers
+from rankwatch.sinks.silences import Silences
 from scripts.localservices import free_port
 from tests.sinks.samples import change, report, until
+from tests.support.alerting import queue, workers
 from tests.support.alertmanager import Alertmanager, Receiver
 
 RECOVERED = {"resolved_ns": 9 * 10**9, "outcome": "recovered"}
@@ -216,3 +219,47 @@ def test_a_malformed_address_is_refused_unquoted(address):
     with pytest.raises(SettingsError, match="RANKWATCH_ALERTMANAGER is not a URL") as refusal:
         AlertmanagerSink(embedded(), Settings(alertmanager=address))
     assert "s3cret" not in str(refusal.value)
+
+
+def test_a_silence_ends_an_alert_and_its_end_fires_it_as_it_then_stands(
+    on_redis, server, prefix, monkeypatch
+):
+    monkeypatch.setattr(module, "REPEAT_ENDED_S", 0.001)  # The silence outlasts the repeats.
+
+    async def scenario(it):
+        quiet = Silences(it.client, it.settings)
+        await queue(it, change(job=prefix))
+        async with workers(it):
+            await until(lambda: server.firing(prefix))
+            await quiet.add(prefix, 3600)
+            await until(lambda: not server.firing(prefix))
+        moved = report(prefix)
+        moved.status.incidents = [change(job=prefix, hosts=["node-2"]).incident]
+        await (await it.store.claim("detect", 0)).publish([moved])
+
+        async def only_the_silence_is_kept():
+            return [orjson.loads(record)["alerts"] for record in await stored(it)] == [[]]
+
+        async with workers(it):
+            await until(only_the_silence_is_kept)
+            assert server.firing(prefix) == []
+            await quiet.lift(prefix)
+            await until(lambda: server.firing(prefix))
+        (alert,) = server.firing(prefix)
+        assert alert["labels"]["node"] == "node-2"
+        assert "outcome" not in alert["annotations"]
+
+    on_redis(scenario, alertmanager=server.url)
+
+
+def test_a_test_alert_reaches_a_receiver_and_ends_by_itself(server):
+    async def scenario():
+        results = await check_sinks(embedded(), Settings(alertmanager=server.url), send_test=True)
+        assert results == [("alertmanager", None)]
+        await until(lambda: ("firing", "warning") in server.notified(TEST_JOB))
+
+    asyncio.run(scenario())
+    (alert,) = server.firing(TEST_JOB)
+    starts, ends = (datetime.fromisoformat(alert[key]) for key in ("startsAt", "endsAt"))
+    assert (ends - starts).total_seconds() == pytest.approx(module.TEST_S, abs=0.01)
+    assert "delivered" not in proven_by_test("alertmanager")

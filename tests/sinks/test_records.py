@@ -133,3 +133,32 @@ def test_a_worker_that_stops_reporting_is_no_longer_alive(on_redis):
         assert await redis.client.hkeys(redis.keys.worker_health) == [b"b:1"]
 
     on_redis(scenario)
+
+
+def test_an_open_incident_that_its_job_no_longer_holds_is_closed(on_redis):
+    async def scenario(redis):
+        over = {"resolved_ns": 9 * SECOND, "outcome": "recovered"}
+        await publish(redis, troubled("a", {}, over), troubled("b", {}))
+        await publish(redis, report("a"))
+        found = {(i.job, i.id): i for i in (await redis.queries.incidents()).items}
+        assert {name: (i.is_open, i.outcome) for name, i in found.items()} == {
+            ("a", "i-0"): (False, "unwatched"),
+            ("a", "i-1"): (False, "recovered"),
+            ("b", "i-0"): (True, None),
+        }
+
+    on_redis(scenario)
+
+
+def test_a_fault_that_comes_again_under_a_new_id_counts_once(on_redis):
+    async def scenario(redis):
+        await publish(redis, troubled("a", {"id": "first"}))
+        await publish(redis, report("a"))
+        crash = {"kind": "crash", "resolved_ns": 9 * SECOND, "outcome": "restarted"}
+        for again in ({"id": "second"}, {"id": "third"} | crash, {"id": "fourth"} | crash):
+            await publish(redis, troubled("a", again))
+            assert await redis.queries.repeat_culprits() == []
+        await publish(redis, troubled("a", {"id": "another", "started_ns": 20 * SECOND}))
+        assert [culprit.incidents for culprit in await redis.queries.repeat_culprits()] == [2]
+
+    on_redis(scenario)

@@ -233,3 +233,71 @@ def test_checks_try_the_token_and_send_only_when_asked(slack):
     found = check(True, slack_routes=(SlackRoute("a", channel="#typo"),))
     assert found["slack"] is None and found["slack[a]"].startswith("channel_not_found")
     assert ["rankwatch-test" in message.text for message in slack.messages] == [True, True]
+
+
+@real_only
+@pytest.mark.parametrize("by", ["bot", "webhook"])
+def test_people_hear_when_the_blame_moves_or_is_first_laid(on_redis, slack, by):
+    story = [
+        step("open", 1, culprits=[], hosts=[]),
+        step("update", 2, culprits=[], hosts=["node-1"]),
+        step("update", 3),
+        step("update", 4, culprits=[2], kind="deadlock"),  # The same machine.
+        step("update", 5, culprits=[9], hosts=["node-2"]),
+        step("update", 6, culprits=[], hosts=[]),
+    ]
+
+    async def scenario(redis):
+        for part, count in ((story[:3], 3), (story[3:], 6 if by == "bot" else 5)):
+            await queue(redis, *part)
+            async with workers(redis):
+                await logged(redis, count)
+
+    webhook = {"slack_webhook": slack.webhook_url, "slack_api_url": slack.api_url}
+    on_redis(scenario, **(slack.bot_settings if by == "bot" else webhook))
+    first, *later = slack.messages
+    assert titles(later) == [
+        "🟠 Updated: hang in llama-70b: node-1",
+        "🟠 Updated: hang in llama-70b: rank 3 on node-1",
+        "🟠 Updated: hang in llama-70b: rank 9 on node-2",
+        "🟠 Updated: hang in llama-70b",
+    ]
+    if by == "bot":
+        assert {(m.thread_ts, m.payload["reply_broadcast"]) for m in later} == {(first.ts, True)}
+
+
+async def resolve_in_a_storm(redis):
+    await queue(redis, step("resolve", 2), *(change(id=f"i{n}", job=f"j{n}") for n in range(20)))
+
+
+@real_only
+def test_an_edit_that_is_refused_after_a_digest_is_recorded(run, slack):
+    async def scenario(redis):
+        async with workers(redis):
+            await queue(redis, step("open", 1))
+            await logged(redis, 1)
+            slack.let_through()
+            slack.refuse("edit_window_closed")
+            await resolve_in_a_storm(redis)
+            await until(redis.queries.delivery_errors)
+        (error,) = await redis.queries.delivery_errors()
+        assert (error.incident, error.event) == ("i-1", "resolve")
+        assert "not edited: edit_window_closed" in error.reason
+
+    run(scenario)
+
+
+@real_only
+def test_an_edit_that_a_stopped_worker_owed_after_a_digest_is_made_by_the_next(run, slack):
+    async def scenario(redis):
+        async with workers(redis):
+            await queue(redis, step("open", 1))
+            await logged(redis, 1)
+            slack.let_through()
+            slack.rate_limit(retry_after=600)
+            await resolve_in_a_storm(redis)
+            await until(lambda: len(slack.requests) == 3)
+        async with workers(redis):
+            await until(lambda: "Resolved" in slack.messages[0].text)
+
+    run(scenario)
