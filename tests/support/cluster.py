@@ -1,11 +1,13 @@
 """Workers and tailers as real processes, on a real Kafka and Redis."""
 
 import asyncio
+import itertools
 import re
 import subprocess
 import sys
 
 import orjson
+from kafka.partitioner import murmur2
 
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
@@ -25,6 +27,7 @@ class Cluster:
         self._folder = folder
         self._env = {f"RANKWATCH_{key.upper()}": value for key, value in settings.items()}
         self._processes = []
+        self._numbers = itertools.count()
         self.cwd = folder / "cwd"
         self.cwd.mkdir(parents=True)
 
@@ -37,15 +40,19 @@ class Cluster:
             if failure:
                 print(f"$ {' '.join(process.args)}\n{process.err[-8000:]}")
 
-    def start(self, *arguments):
-        stem = self._folder / f"{len(self._processes)}-{arguments[0]}"
-        self._processes.append(Process([*RANKWATCH, *arguments], stem, self._env, self.cwd))
-        return self._processes[-1]
+    def start(self, *arguments, env=None):
+        stem = self._folder / f"{next(self._numbers)}-{arguments[0]}"
+        process = Process([*RANKWATCH, *arguments], stem, self._env | (env or {}), self.cwd)
+        self._processes.append(process)
+        return process
 
     def start_workers(self, count):
         """Returns once the living workers have shared out the partitions."""
         self.workers += [self.start("worker") for _ in range(count)]
-        wait_until(self._balanced, 120, "the workers to share the partitions")
+        self.await_balance()
+
+    def await_balance(self):
+        wait_until(self._balanced, 180, "the workers to share the partitions")
 
     def start_tails(self, folders):
         state = self._folder / "state"
@@ -60,12 +67,21 @@ class Cluster:
 
     def job(self):
         """The most urgent job in Redis, or None. Cheap enough to poll, unlike `status`."""
+        return next(iter(self.query(Queries.jobs).items), None)
+
+    def query(self, method, *arguments):
+        """Calls a method of Queries."""
 
         async def read():
             async with connect(self.settings) as client:
-                return await Queries(client, self.settings).jobs()
+                return await method(Queries(client, self.settings), *arguments)
 
-        return next(iter(asyncio.run(read()).items), None)
+        return asyncio.run(read())
+
+    def judge_of(self, job):
+        """The worker that has the job's windows partition."""
+        partition = (murmur2(job.encode()) & 0x7FFFFFFF) % self.settings.partitions
+        return next(w for w in self.workers if partition in self.partitions_of(w)[1])
 
     @staticmethod
     def partitions_of(worker):

@@ -1,0 +1,83 @@
+"""Random faults against a real pipeline: `python -m benchmarks.soak [--faults N] [--seed N]`.
+
+Faults that break different parts overlap. Through each round one job streams and another hangs,
+and one more streams through all rounds. The baseline is `analyze` on the same files.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from tests.support.chaos.faults import SURVIVABLE, kafka_down
+from tests.support.chaos.rig import Audit, Rig
+
+LONG_OUTAGE_S = 60
+_LONG_OUTAGE = f"Kafka down for {LONG_OUTAGE_S} s"
+_FAULTS = SURVIVABLE | {_LONG_OUTAGE: (partial(kafka_down, seconds=LONG_OUTAGE_S), {"kafka"})}
+_MOST_AT_ONCE = 7
+_SPREAD_S = 2
+
+
+def plan(count: int, chance: random.Random) -> list[list[str]]:
+    """Rounds of faults. One round has the long outage, and every fault leads a round in turn."""
+    rounds: list[list[str]] = []
+    leaders = [_LONG_OUTAGE]
+    while count > 0:
+        leaders = leaders or chance.sample(list(SURVIVABLE), len(SURVIVABLE))
+        names: list[str] = []
+        taken: set[str] = set()
+        for name in [leaders.pop(), *chance.sample(list(SURVIVABLE), len(SURVIVABLE))]:
+            parts = _FAULTS[name][1]
+            if not parts & taken and len(names) < min(count, _MOST_AT_ONCE):
+                names.append(name)
+                taken |= parts
+        rounds.append(names)
+        count -= len(names)
+    chance.shuffle(rounds)
+    return rounds
+
+
+def soak(rig: Rig, rounds: list[list[str]], chance: random.Random) -> Audit:
+    for number, names in enumerate(rounds, 1):
+        began = time.monotonic()
+        delays_s = [chance.uniform(0, _SPREAD_S) for _ in names]
+        rig.run(*(_FAULTS[name][0] for name in names), delays_s=delays_s)
+        audit = rig.audit()
+        verdict = "ok" if audit == Audit() else audit
+        took_s = time.monotonic() - began
+        print(f"{number}/{len(rounds)}, {took_s:.0f} s: {', '.join(names)}: {verdict}", flush=True)
+    rig.finish_steady()
+    return rig.audit()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    rounds = plan(options.faults, chance)
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="rankwatch-soak-") as folder, Rig(Path(folder)) as rig:
+        rig.start_services()
+        audit = soak(rig, rounds, chance)
+
+    print(f"\n{options.faults} faults, seed {options.seed}, {time.monotonic() - began:.0f} s")
+    for name, count in sorted(Counter(name for names in rounds for name in names).items()):
+        print(f"{count:5}  {name}")
+    print(f"spans lost: {audit.spans_lost} of {rig.spans_compared:,}")
+    print(f"spans counted twice: {audit.spans_repeated}")
+    print(f"false alarms: {len(audit.false_alarms)}")
+    print(f"hangs missed: {len(audit.hangs_missed)} of {len(rounds)}")
+    print(f"hangs announced twice: {len(audit.hangs_repeated)}")
+    print(f"unplanned exits: {len(audit.unplanned_exits)}")
+    return int(audit != Audit())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Breaks the parts of a real pipeline while jobs stream, for tests/survival and the soak."""
