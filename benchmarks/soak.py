@@ -42,35 +42,36 @@ def plan(count: int, chance: random.Random) -> list[list[str]]:
     return rounds
 
 
-def soak(rig: Rig, rounds: list[list[str]], chance: random.Random) -> Audit:
-    for number, names in enumerate(rounds, 1):
-        began = time.monotonic()
-        delays_s = [chance.uniform(0, _SPREAD_S) for _ in names]
-        rig.run(*(_FAULTS[name][0] for name in names), delays_s=delays_s)
-        audit = rig.audit()
-        verdict = "ok" if audit == Audit() else audit
-        took_s = time.monotonic() - began
-        print(f"{number}/{len(rounds)}, {took_s:.0f} s: {', '.join(names)}: {verdict}", flush=True)
-    rig.finish_steady()
-    return rig.audit()
+def soak(folder: Path, rounds: list[list[str]], chance: random.Random) -> tuple[Audit, int]:
+    """The final audit, and the number of spans that it compared."""
+    with Rig(folder) as rig:
+        rig.start_services()
+        for number, names in enumerate(rounds, 1):
+            print(f"{time.strftime('%X')} {number}/{len(rounds)}: {', '.join(names)}", flush=True)
+            delays_s = [chance.uniform(0, _SPREAD_S) for _ in names]
+            rig.run(*(_FAULTS[name][0] for name in names), delays_s=delays_s)
+            if (audit := rig.audit()) != Audit():
+                print(audit, flush=True)
+        rig.finish([rig.steady])
+        return rig.audit(), rig.spans_compared
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for logs and traces")
     options = parser.parse_args()
     chance = random.Random(options.seed)
     rounds = plan(options.faults, chance)
     began = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="rankwatch-soak-") as folder, Rig(Path(folder)) as rig:
-        rig.start_services()
-        audit = soak(rig, rounds, chance)
+    with tempfile.TemporaryDirectory(prefix="rankwatch-soak-") as folder:
+        audit, spans = soak(options.keep or Path(folder), rounds, chance)
 
     print(f"\n{options.faults} faults, seed {options.seed}, {time.monotonic() - began:.0f} s")
     for name, count in sorted(Counter(name for names in rounds for name in names).items()):
         print(f"{count:5}  {name}")
-    print(f"spans lost: {audit.spans_lost} of {rig.spans_compared:,}")
+    print(f"spans lost: {audit.spans_lost} of {spans:,}")
     print(f"spans counted twice: {audit.spans_repeated}")
     print(f"false alarms: {len(audit.false_alarms)}")
     print(f"hangs missed: {len(audit.hangs_missed)} of {len(rounds)}")

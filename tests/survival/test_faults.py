@@ -96,7 +96,7 @@ def test_redis_is_wiped(rig):
 
 
 def test_the_job_that_streamed_through_it_all_is_whole(rig):
-    rig.finish_steady()
+    rig.finish([rig.steady])
 
     assert rig.audit() == Audit()
     assert rig.status(rig.steady).lost_records == 0
@@ -104,11 +104,8 @@ def test_the_job_that_streamed_through_it_all_is_whole(rig):
 
 def test_a_wipe_that_takes_the_workers_too_is_reported_as_a_gap(rig):
     """It comes last, since it spoils the audit of the jobs before it."""
-    for job in rig.jobs.all:
-        if job.has_hung:
-            job.finish()  # Or each would be announced anew, and the alerts gathered in a digest.
-    hung = [job for job in rig.jobs.all if job.has_hung]
-    wait_until(lambda: all(rig.status(job).state == "finished" for job in hung), PATIENCE_S)
+    # Or each old hang would be announced anew, and the alerts gathered in a digest.
+    rig.finish([rig.steady, *(job for job in rig.jobs.all if job.has_hung)])
 
     trial = rig.run(faults.wipe_redis_and_kill_workers)
 

@@ -142,10 +142,12 @@ class Rig:
         self._settle(lambda: all(map(self._is_whole, trial.jobs)) and self._hangs(trial.doomed))
         return trial
 
-    def finish_steady(self):
-        self.steady.finish()
-        self._count_spans([self.steady])
-        self._settle(lambda: self._is_whole(self.steady))
+    def finish(self, jobs):
+        """Lets the jobs run to their end, and waits for the pipeline to see it."""
+        for job in jobs:
+            job.finish()
+        self._count_spans(jobs)
+        self._settle(lambda: all(map(self._is_whole, jobs)))
 
     def status(self, job):
         return self.cluster.query(Queries.job, job.name)
