@@ -9,14 +9,15 @@ import click
 from rankwatch import __version__
 from rankwatch.cli import manifests
 from rankwatch.cli.config import load
-from rankwatch.cli.injection import LABEL, Sidecar, inject, is_injected
+from rankwatch.cli.injection import LABEL, Sidecar, amount, has_room, inject, is_injected
 from rankwatch.cli.manifests import Document, Pod
 from rankwatch.cli.output import note, reader_may_leave
 from rankwatch.errors import InputError, SettingsError
 from rankwatch.settings import Settings
 
-_UNITS = {"Mi": 2**20, "Gi": 2**30, "M": 10**6, "G": 10**9}
-_SIZE = re.compile(r"([1-9]\d{0,8})(Mi|Gi|M|G)")
+# With less the installer may be killed, which fails the pod. The chart's schema has the same floor.
+_MIN_MEMORY = "64Mi"
+_SIZE = re.compile(r"[1-9]\d{0,8}[MG]i?")
 _CPU = re.compile(r"[1-9]\d*m|\d+(\.\d+)?")
 
 
@@ -49,13 +50,17 @@ def command(
     """Add the sidecar to the pods of a Kubernetes manifest, and print it.
 
     FILE is YAML or JSON, and standard input by default. If some pods have the label
-    rankwatch.io/inject: "true", only those get the sidecar; else all without that label do.
+    rankwatch.io/inject: "true", only those get the sidecar; else all without that label do,
+    and gain it.
 
     For example: rankwatch inject job.yaml --kafka kafka.infra:9092 | kubectl apply -f -
     """
     if not _CPU.fullmatch(cpu):
         raise SettingsError(f"--cpu is {cpu!r}: give a quantity such as 200m or 1")
-    _bytes("--memory", memory)
+    if _bytes("--memory", memory) < amount(_MIN_MEMORY):
+        raise SettingsError(
+            f"--memory is {memory}, too little to start: give {_MIN_MEMORY} or more"
+        )
     sidecar = Sidecar(
         image=image,
         pull_policy=pull_policy,
@@ -77,8 +82,17 @@ def command(
             if is_injected(spec):
                 note(f"{where}: left as it is: it has the sidecar, or uses its name or folder")
                 continue
+            if not has_room(spec, sidecar):
+                note(
+                    f"{where}: left as it is: the pod's own `resources` leave no room; have it "
+                    f"request {cpu} of CPU and {memory} more than all its containers"
+                )
+                continue
             for warning in inject(spec, pod.metadata("annotations"), sidecar):
                 note(f"{where}: {warning}")
+            # The chart's NetworkPolicy selects it. Its admission policy adds no second sidecar.
+            if not pod.label(LABEL, "true"):
+                note(f"{where}: no place for labels: give these pods {LABEL}=true another way")
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         document.replace(pod, spec)
@@ -122,9 +136,9 @@ def _variables(settings: Settings) -> dict[str, str]:
 
 
 def _bytes(flag: str, quantity: str) -> int:
-    if not (found := _SIZE.fullmatch(quantity)):
+    if not _SIZE.fullmatch(quantity):
         raise SettingsError(f"{flag} is {quantity!r}: give a size such as 512Mi or 2Gi")
-    return int(found[1]) * _UNITS[found[2]]
+    return int(amount(quantity))
 
 
 def _read(file: str) -> bytes:

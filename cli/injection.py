@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from rankwatch.errors import InputError
@@ -22,6 +23,12 @@ _DEFAULT_UID = 65532
 # Sixteen ranks then fill half of the volume.
 _SHARES_OF_VOLUME = 32
 _GPU = re.compile(r"/(gpu|mig-)")
+_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)([numkMGTPE]|[KMGTPE]i)?")
+_UNITS = {
+    **{unit: Decimal(1000) ** power for power, unit in enumerate([*"num", None, *"kMGTPE"], -3)},
+    **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
+}
 _INSTALL = f"mkdir -p -m 1777 {_TRACES}; timeout 60 rankwatch run --install {_CAPTURE}; exit 0"
 _EXTEND_PATH = f'export PYTHONPATH="{_CAPTURE}${{PYTHONPATH:+:$PYTHONPATH}}"; exec "$@"'
 _POD_FIELDS = {
@@ -74,6 +81,32 @@ def is_injected(spec: Node) -> bool:
     return bool(names & {NAME, f"{NAME}-install"}) or _ROOT in paths
 
 
+def has_room(spec: Node, sidecar: Sidecar) -> bool:
+    """Kubernetes refuses a pod whose containers request more than its own `resources` do."""
+    own = mapping(spec, "resources")
+    for resource, added in (("cpu", sidecar.cpu), ("memory", sidecar.memory)):
+        budget = _request(spec, resource)
+        if budget is None and not mapping(own, "limits"):
+            continue
+        containers = _items(spec, "initContainers") + _items(spec, "containers")
+        used = [amount(found) for c in containers if (found := _request(c, resource)) is not None]
+        # A pod with limits that states no request is given exactly that of its containers.
+        if used and resource not in mapping(own, "requests"):
+            return False
+        if budget is not None and sum(used) + amount(added) > amount(budget):
+            return False
+    return True
+
+
+def amount(quantity: object) -> Decimal:
+    """In cores or bytes."""
+    if not (found := _QUANTITY.fullmatch(str(quantity))):
+        raise InputError(
+            f"{quantity!r} in `resources` is not a quantity: give one such as 2 or 8Gi"
+        )
+    return Decimal(found[1]) * _UNITS[found[2]]
+
+
 def inject(spec: Node, annotations: Node, sidecar: Sidecar) -> list[str]:
     """Changes a pod's spec in place, and returns warnings."""
     trainer = _trainer(spec, annotations)
@@ -87,6 +120,7 @@ def inject(spec: Node, annotations: Node, sidecar: Sidecar) -> list[str]:
     if annotations.get(NCCL_LOG) == "true":
         for name, value in _NCCL_VARIABLES.items():
             _set(trainer, name, value)
+    _keep_pod_requests(spec)
     _append(trainer, "volumeMounts", _mount())
     _append(spec, "initContainers", _installer(sidecar, uid))
     _append(spec, "initContainers", _tailer(sidecar, uid))
@@ -94,6 +128,19 @@ def inject(spec: Node, annotations: Node, sidecar: Sidecar) -> list[str]:
     volume = {"medium": "Memory", "sizeLimit": sidecar.volume_size}
     _append(spec, "volumes", {"name": NAME, "emptyDir": volume})
     return warnings
+
+
+def _request(holder: Node, resource: str) -> Any:
+    resources = mapping(holder, "resources")
+    return {**mapping(resources, "limits"), **mapping(resources, "requests")}.get(resource)
+
+
+def _keep_pod_requests(spec: Node) -> None:
+    """Unstated, they would shrink from the pod's limits to the requests of the sidecar."""
+    own = mapping(spec, "resources")
+    for resource in ("cpu", "memory"):
+        if resource in mapping(own, "limits") and resource not in mapping(own, "requests"):
+            own["requests"] = {**mapping(own, "requests"), resource: own["limits"][resource]}
 
 
 def _trainer(spec: Node, annotations: Node) -> Node:
@@ -125,16 +172,25 @@ def _hand_over_capture(trainer: Node, annotations: Node) -> list[str]:
         _set(trainer, "PYTHONPATH", _before(trainer["env"][at].get("value")))
     elif PYTHONPATH in annotations:
         _set(trainer, "PYTHONPATH", _before(annotations[PYTHONPATH]))
-    elif command := _items(trainer, "command", object):
-        # Only a process inside the container can see what the image sets.
-        trainer["command"] = ["/bin/sh", "-c", _EXTEND_PATH, NAME, *command]
-    else:
+    elif obstacle := _obstacle_to_shell(trainer):
         _set(trainer, "PYTHONPATH", _before("$(PYTHONPATH)" if trainer.get("envFrom") else ""))
         return [
-            f"container {trainer.get('name')} has no command, so a PYTHONPATH that its image sets "
-            f"is replaced: give the command, or repeat that path in the annotation {PYTHONPATH}"
+            f"container {trainer.get('name')} has {obstacle}, so a PYTHONPATH that its image sets "
+            f"is replaced: repeat that path in the annotation {PYTHONPATH}"
         ]
+    else:
+        # Only a process inside the container can see what the image sets.
+        trainer["command"] = ["/bin/sh", "-c", _EXTEND_PATH, NAME, *trainer["command"]]
     return []
+
+
+def _obstacle_to_shell(trainer: Node) -> str | None:
+    if not _items(trainer, "command", object):
+        return "no command"
+    for item in _items(trainer, "env"):
+        if not _SHELL_NAME.fullmatch(name := str(item.get("name"))):
+            return f"the variable {name!r}, which a shell may drop"
+    return None
 
 
 def _before(path: object) -> str:

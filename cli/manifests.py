@@ -33,12 +33,27 @@ _AMBIGUOUS = re.compile(r"(?i)(y|n|yes|no|on|off|true|false|[-+.]?\d.*)")
 class Pod:
     """A pod or a pod template: `holder[key]` is its spec."""
 
-    holder: Node
+    holder: CommentedMap
     key: str
     line: int
 
     def metadata(self, key: str) -> Node:
         return mapping(mapping(self.holder, "metadata"), key) if self.key == "spec" else {}
+
+    def label(self, name: str, value: str) -> bool:
+        """False for a bare spec, which has no metadata beside it."""
+        if self.key != "spec":
+            return False
+        if self.metadata("labels").get(name) != value:
+            # A copy, since an anchor may share the labels with a selector.
+            metadata = detached(mapping(self.holder, "metadata"))
+            metadata["labels"] = mapping(metadata, "labels")
+            metadata["labels"][name] = DoubleQuotedScalarString(value)
+            if "metadata" in self.holder:
+                self.holder["metadata"] = metadata
+            else:
+                self.holder.insert(0, "metadata", metadata)
+        return True
 
 
 class Document:

@@ -37,3 +37,8 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        # NCCL and data loaders need more than a container's 64 MiB of shared memory.
+        - {name: shm, emptyDir: {medium: Memory}}

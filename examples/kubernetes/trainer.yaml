@@ -28,6 +28,11 @@ spec:
                     # a TrainJob's own command leaves in place.
                     - name: node
                       image: registry.example.com/llama:1
+                      volumeMounts:
+                        - {name: shm, mountPath: /dev/shm}
+                  volumes:
+                    # NCCL and data loaders need more than a container's 64 MiB of shared memory.
+                    - {name: shm, emptyDir: {medium: Memory}}
 ---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob

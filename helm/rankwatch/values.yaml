@@ -191,7 +191,7 @@ sidecar:
   resources:
     # Per training pod.
     cpu: 250m
-    # Per training pod.
+    # Per training pod. At least 64Mi: an installer that runs out of memory fails the pod.
     memory: 256Mi
   # The size of the volume that holds a pod's traces, in memory.
   volumeSizeLimit: 2Gi
@@ -239,6 +239,7 @@ daemonSet:
 trial:
   persistence:
     # Keep their data in claims, which uninstalling deletes. Off: it lasts as long as the pod.
+    # Uninstall before changing this.
     enabled: true
     # Empty: the cluster's default class.
     storageClass: ""

@@ -62,6 +62,9 @@ def specs(node):
 def test_each_launcher_gets_the_sidecar_once_however_often_it_is_injected(name, count):
     once = run_inject("", str(EXAMPLES / f"{name}.yaml")).stdout
     assert [init_names(spec) for spec in specs(documents(once))] == [OURS] * count
+    for spec in specs(documents(once)):
+        assert spec["containers"][0]["volumeMounts"][0] == {"name": "shm", "mountPath": "/dev/shm"}
+        assert spec["volumes"][0] == {"name": "shm", "emptyDir": {"medium": "Memory"}}
     again = run_inject(once)
     assert again.stdout == once
     assert "left as it is" in again.stderr
@@ -116,6 +119,36 @@ other:
 def test_labels_choose_the_pods(labels, chosen):
     pods = [pod(labels={"rankwatch.io/inject": label} if label else {}) for label in labels]
     assert [bool(init_names(spec)) for spec in specs(injected({"items": pods}))] == chosen
+
+
+def test_injected_pods_gain_the_label_and_their_selectors_do_not():
+    text = """\
+selector: {matchLabels: &labels {app: llama}}
+shared:
+  metadata: {labels: *labels}
+  spec: {containers: [name: a]}
+bare:
+  spec: {containers: [name: a]}
+"""
+    result = injected(text)
+    assert result["selector"] == {"matchLabels": {"app": "llama"}}
+    assert result["shared"]["metadata"]["labels"] == {"app": "llama"} | LABELLED
+    assert result["bare"]["metadata"]["labels"] == LABELLED
+
+
+def test_a_spec_that_cannot_be_labelled_is_warned_of():
+    assert "no place for labels" in run_inject("podSpec: {containers: [name: a]}").stderr
+
+
+@pytest.mark.parametrize("name", ["my.var", "a-b", "1st"])
+def test_a_variable_that_a_shell_would_drop_reaches_the_trainer(tmp_path, name):
+    show = [sys.executable, "-c", f"import os; print(os.environ[{name!r}])"]
+    result = run_inject(pod(container(command=show, env=[{"name": name, "value": "kept"}])))
+    [made] = documents(result.stdout)
+    words, env = launch(made, made["spec"]["containers"][0], tmp_path)
+    assert subprocess.check_output(words, env=env, text=True) == "kept\n"
+    assert env["PYTHONPATH"] == str(tmp_path / "rankwatch" / "capture")
+    assert name in result.stderr
 
 
 REFERENCE = {"valueFrom": {"configMapKeyRef": {"name": "paths", "key": "PYTHONPATH"}}}
@@ -201,6 +234,9 @@ def test_credentials_stay_out_of_the_manifest(monkeypatch):
         (pod(annotations={"rankwatch.io/container": "x"}), (), "name one of trainer"),
         (JOB, ("absent.yaml",), "cannot read absent.yaml"),
         (JOB, ("--volume-size", "2GB"), "such as 512Mi"),
+        (JOB, ("--memory", "63Mi"), "64Mi or more"),
+        (JOB, ("--memory", "256m"), "such as 512Mi"),
+        (pod(resources={"requests": {"cpu": "two"}}), (), "input:1: 'two' .* not a quantity"),
         (JOB, ("--cpu", "two"), "such as 200m"),
         (JOB, ("--kafka", ""), "needs brokers"),
         (JOB, ("--kafka-sasl", "PLAIN"), "--secret"),

@@ -342,6 +342,17 @@ def test_wrong_values_are_refused(values, message):
         render(values)
 
 
+@pytest.mark.parametrize("memory", ["256m", "63Mi", "67M", "0.01Gi", 256])
+def test_too_little_memory_for_the_sidecar_is_refused(memory):
+    with pytest.raises(Refused, match="/sidecar/resources/memory"):
+        render({"sidecar": {"resources": {"memory": memory}}})
+
+
+@pytest.mark.parametrize("memory", ["64Mi", "68M", "0.5Gi", 2**26])
+def test_enough_memory_for_the_sidecar_is_accepted(memory):
+    assert render({"sidecar": {"resources": {"memory": memory}}})
+
+
 def test_no_secret_can_be_a_setting():
     pattern = re.compile("password|token|secret|webhook")
     names = list(filter(pattern.search, Settings.__struct_fields__))

@@ -36,6 +36,10 @@ def with_env(*items, **fields):
     return container(env=[{"name": name, **rest} for name, rest in items], **fields)
 
 
+def asking(name="trainer", bound="requests", **amounts):
+    return container(name, resources={bound: amounts})
+
+
 PODS = {
     "bare": pod(),
     "command": pod(container(command=["torchrun"], args=["train.py"])),
@@ -46,6 +50,15 @@ PODS = {
     "env-from": pod(container(envFrom=[{"configMapRef": {"name": "paths"}}])),
     "annotated-path": pod(container(command=["x"]), annotations={"rankwatch.io/pythonpath": "/m"}),
     "no-shell": pod(container(command=["x"]), annotations={"rankwatch.io/pythonpath": ""}),
+    "dotted-name": pod(with_env(("my.var", {"value": "1"}), command=["x"])),
+    "dashed-name": pod(with_env(("A", {}), ("a-b", {"value": "1"}), command=["x"])),
+    "exact-room": pod(
+        asking(cpu="100m", memory="1Gi"),
+        asking("b", "limits", cpu=0.2),
+        resources={"requests": {"cpu": "1.3", "memory": "1324Mi"}},
+    ),
+    "pod-limits": pod(resources={"limits": {"cpu": 8, "memory": "1Ti"}}),
+    "pod-memory-limit": pod(resources={"limits": {"memory": "64G"}}),
     "own-cap": pod(with_env(("RANKWATCH_TRACE_MAX_MB", {"value": "3"}))),
     "nccl": pod(
         with_env(("PYTHONPATH", {"valueFrom": FROM_MAP}), ("NCCL_DEBUG", {"valueFrom": FROM_MAP})),
@@ -61,6 +74,19 @@ PODS = {
         container(volumeMounts=[{"name": "data", "mountPath": "/data"}]),
         initContainers=[container("fetch")],
         volumes=[{"name": "data", "emptyDir": {}}],
+    ),
+}
+FULL = {
+    "cpu": pod(asking(cpu=7.001), resources={"requests": {"cpu": 8}}),
+    "memory": pod(
+        asking(bound="limits", memory="1Gi"), resources={"requests": {"memory": "1.2Gi"}}
+    ),
+    "small-limit": pod(resources={"limits": {"cpu": "500m"}}),
+    "implied-request": pod(asking(cpu=1), resources={"limits": {"memory": "64Gi"}}),
+    "other-sidecar": pod(
+        asking(cpu=1),
+        initContainers=[asking("proxy", cpu=1) | {"restartPolicy": "Always"}],
+        resources={"requests": {"cpu": 2}},
     ),
 }
 
@@ -100,9 +126,18 @@ class TestPolicy:
             assert ours == theirs, name
 
     def test_a_pod_that_has_the_sidecar_gets_no_second(self, admit):
-        by_hand = injected(PODS["command"])
+        by_hand = injected(unlabelled(PODS["command"]))
+        assert by_hand["metadata"]["labels"] == PODS["command"]["metadata"]["labels"]
         again, plain = admit(as_list({"again": by_hand, "plain": unlabelled(by_hand)}))
         assert again == plain
+
+    def test_a_pod_without_room_is_admitted_as_it_is(self, admit):
+        pods = as_list(FULL)
+        assert admit(pods) == admit([unlabelled(item) for item in pods])
+        for item in pods:
+            result = run_inject(item, *FLAGS)
+            assert documents(result.stdout) == [item]
+            assert "no room" in result.stderr
 
     def test_other_pods_are_untouched(self, admit):
         taken = [{"name": "mine", "mountPath": "/rankwatch"}]

@@ -34,6 +34,17 @@ spec:
         !object.metadata.?annotations[?'rankwatch.io/container'].hasValue()
         || object.spec.containers.exists(c,
           c.name == object.metadata.annotations['rankwatch.io/container'])
+    # Kubernetes refuses a pod whose containers request more than its own resources do. It has
+    # filled in unstated requests by now. The sums are in thousandths, so that an exact fit counts.
+    {{- range $resource, $added := .Values.sidecar.resources }}
+    - name: {{ $resource }}-has-room
+      expression: >-
+        !object.spec.?resources.?requests.?{{ $resource }}.hasValue()
+        || ((object.spec.containers + object.spec.?initContainers.orValue([])).map(c,
+            string(c.?resources.?requests.?{{ $resource }}.orValue('0'))) + [{{ quote $added }}]
+          ).map(text, int(quantity(text).asApproximateFloat() * 1000.0 + 0.5)).sum()
+        <= int(quantity(string(object.spec.resources.requests.{{ $resource }})).asApproximateFloat() * 1000.0 + 0.5)
+    {{- end }}
   variables:
     - name: notes
       expression: object.metadata.?annotations.orValue({})
@@ -58,10 +69,12 @@ spec:
       expression: variables.names.lastIndexOf('PYTHONPATH')
     - name: pathIsReference
       expression: variables.pathAt >= 0 && has(variables.trainer.env[variables.pathAt].valueFrom)
+    # Some shells, such as dash, drop variables that are named like my.var or a-b.
     - name: wraps
       expression: >-
         variables.pathAt < 0 && !('rankwatch.io/pythonpath' in variables.notes)
         && has(variables.trainer.command)
+        && variables.names.all(name, name.matches('^[A-Za-z_][A-Za-z0-9_]*$'))
     - name: path
       expression: >-
         variables.pathIsReference ? '$(ORIGINAL_PYTHONPATH)'
