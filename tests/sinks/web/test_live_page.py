@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
+from rankwatch.sinks.silences import Silences
 from rankwatch.sinks.store import RedisStore
 from rankwatch.units import SECOND
 from tests.support.browser import MARKUP
@@ -45,10 +46,19 @@ class Site:
         now_ns = time.time_ns() - age_s * SECOND
         statuses = [replace(report.status, job=name, updated_ns=now_ns) for name in names]
 
+        async def write(client):
+            lease = await RedisStore(client, self._settings).claim("detect", 0)
+            await lease.publish([replace(report, status=status) for status in statuses])
+
+        self._on_redis(write)
+
+    def silence(self, pattern, reason):
+        self._on_redis(lambda client: Silences(client, self._settings).add(pattern, 3600, reason))
+
+    def _on_redis(self, work):
         async def write():
             async with connect(self._settings) as client:
-                lease = await RedisStore(client, self._settings).claim("detect", 0)
-                await lease.publish([replace(report, status=status) for status in statuses])
+                await work(client)
 
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, write()).result()
@@ -57,6 +67,14 @@ class Site:
 @pytest.fixture
 def site(spawn, redis_server, prefix):
     return Site(spawn, Settings(redis=redis_server.url, prefix=prefix))
+
+
+def hurried(tab):
+    """The page polls five times as often. The first test keeps its real pace."""
+    tab.page.add_init_script(
+        "{ const set = setTimeout; setTimeout = (run, ms, ...rest) => set(run, ms / 5, ...rest); }"
+    )
+    return tab
 
 
 def hung(rank=3):
@@ -94,7 +112,7 @@ def test_updates_keep_the_readers_place(site, new_tab):
     job = running(8)
     site.publish(job, "llama")
     site.start()
-    tab = new_tab(height=400)
+    tab = hurried(new_tab(height=400))
     tab.page.goto(f"{site.url}#/jobs/llama")
     tab.wait_for(".calm", "No fault found")
 
@@ -126,7 +144,7 @@ def test_it_says_when_data_is_stale_or_the_server_is_lost_and_recovers(site, new
     job = hung()
     site.publish(job, "a/b", age_s=600)
     site.start()
-    tab = new_tab()
+    tab = hurried(new_tab())
     tab.page.goto(f"{site.url}#/jobs/{quote('a/b', safe='')}")
     tab.wait_for("#trouble", "Stale")
 
@@ -161,7 +179,7 @@ def test_jobs_are_paged_and_filtered_behind_a_login(site, new_tab):
 def test_a_job_shows_the_silences_that_cover_it(site, new_tab):
     site.publish(hung(), "sweep-3.a")
     for pattern in ("sweep-[0-4].*", "sweep-[!0-4]*"):
-        assert site.run("silence", pattern, "--for", "1h", "--reason", MARKUP).wait(60) == 0
+        site.silence(pattern, MARKUP)
     site.start()
     tab = new_tab()
     tab.page.goto(f"{site.url}#/jobs/sweep-3.a")

@@ -106,23 +106,25 @@ def test_zooming_by_keyboard_reaches_any_rank(show):
 
 
 @pytest.mark.parametrize(
-    ("fault", "selector", "text"),
+    ("fault", "texts"),
     [
-        ("healthy", ".calm", "No fault found"),
-        ("straggler", ".verdict h2", "straggler"),
-        ("deadlock", ".waits .root", "A cycle"),
-        ("deadlock", ".fact dt", "Ranks"),
-        ("network_hang", ".fact.nobody", "None named"),
-        ("network_hang", ".waits .root", "ranks 0-1No rank is blamed"),
-        ("never_started", ".group h3", "no trace"),
-        ("restart", ".incidents summary", "restarted"),
+        ("healthy", {".calm": "No fault found"}),
+        ("straggler", {".verdict h2": "straggler"}),
+        ("deadlock", {".waits .root": "A cycle", ".fact dt": "Ranks"}),
+        (
+            "network_hang",
+            {".fact.nobody": "None named", ".waits .root": "ranks 0-1No rank is blamed"},
+        ),
+        ("never_started", {".group h3": "no trace"}),
+        ("restart", {".incidents summary": "restarted"}),
     ],
 )
-def test_each_kind_of_verdict_is_drawn(show, fault, selector, text):
+def test_each_kind_of_verdict_is_drawn(show, fault, texts):
     spec = JobSpec(tp=2, dp=4, ranks_per_host=1)
     run = simulate(spec, None if fault == "healthy" else fault, seed=1)
     _, page = judge_with_page(run.slices(), Offline(lambda job: Rules()))
     tab = show(page)
-    assert text in tab.text(selector)
+    for selector, text in texts.items():
+        assert text in tab.text(selector)
     assert tab.page.locator(".strip").count() == 8
     assert (tab.text("#trouble"), tab.errors) == ("", [])
