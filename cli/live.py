@@ -13,7 +13,8 @@ from pathlib import Path
 from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease, StateStore
-from rankwatch.producers.scraper import Scraper, origin_of
+from rankwatch.producers.identity import identity_of
+from rankwatch.producers.scraper import Scraper
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect, embedded
@@ -56,7 +57,7 @@ async def watch(
         handover = Handover(private, client, settings, names, _identity(paths, settings))
         store = _GuestStore(alerts, shown, handover)
         agents = LocalAgents(settings, store, observers, overrides.rules_for)
-        tailer = Tailer(paths, job=settings.job, origin=origin_of(settings))
+        tailer = Tailer(paths, identity=identity_of(settings, os.environ))
         # They outlive the agents, to say that watching has stopped.
         notifiers = asyncio.create_task(run_notifiers(private, settings, client, sinks=sinks))
         stack.push_async_callback(_cancel, notifiers)

@@ -141,4 +141,6 @@ def _cost(incident: Incident) -> str:
         return f"{lost} lost so far" if seconds else ""
     lasted = duration(max(incident.resolved_ns - incident.started_ns, 0))
     ending = f"the job {incident.outcome or 'recovered'} after {lasted}"
+    if incident.outcome == "unwatched":
+        ending = f"watching stopped after {lasted}"
     return f"{lost} lost; {ending}" if seconds else ending

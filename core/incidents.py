@@ -33,7 +33,7 @@ class Incident(msgspec.Struct, kw_only=True):
     detected_ns: int
     resolved_ns: int | None = None
     outcome: str | None = None
-    """Once resolved: `recovered`, `restarted` or `stopped`."""
+    """Once resolved: `recovered`, `restarted`, `stopped`, or `unwatched` if `watch` ended."""
     gpu_seconds_lost: float = 0.0
     summary: str
     evidence: list[str] = []

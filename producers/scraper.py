@@ -269,10 +269,6 @@ class NodeScraper(Scraper):
         return batches
 
 
-def origin_of(settings: Settings) -> Origin:
-    return identity_of(settings, os.environ).origin
-
-
 def _readings(text: str) -> tuple[list[Reading], str | None]:
     """The readings in an answer, and what is wrong with its first bad line."""
     readings, trouble = [], None

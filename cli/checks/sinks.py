@@ -54,5 +54,5 @@ def _finding(name: str, problem: str | None, send_test: bool) -> Finding:
         fix = "check this sink's settings, and that it can be reached from here"
         return Finding(check, "failed", problem, fix, ServiceError.exit_code)
     if send_test:
-        return Finding(check, "ok", "a test alert was delivered")
+        return Finding(check, "ok", notifier.proven_by_test(name))
     return Finding(check, "ok", "configured; --send-test proves delivery")
