@@ -64,7 +64,7 @@ class Scene:
         """Bring what a source that knows less has said into the shape that the detectors read."""
         attempt = self.attempt
         if attempt.groups.whole:
-            attempt.groups.span_the_job(attempt.size)
+            attempt.groups.span_the_job(attempt.size, len(attempt.ranks))
         if "ends" in attempt.gaps:
             infer_open_calls(attempt)
         if attempt.timeout_ns is None:

@@ -88,7 +88,7 @@ class Attempt(msgspec.Struct):
             self.timeout_ns = now_ns
         if window.meta.rank is None:
             return
-        self.groups.observe(window.meta.rank, window.lanes, message.groups, now_ns)
+        self.groups.observe(window.meta.rank, window.lanes, message.groups, now_ns, len(self.ranks))
         for mark in marks:
             if rank.mark is None or mark.end_ns > rank.mark.end_ns:
                 rank.mark = mark

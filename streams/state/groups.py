@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 import msgspec
 
 from rankwatch import ranks
-from rankwatch.limits import MAX_JOB_GROUPS, MAX_JOB_MEMBERSHIPS
+from rankwatch.limits import MAX_GROUPS, MAX_JOB_GROUPS, MAX_JOB_MEMBERSHIPS, MAX_UNSEEN_MEMBERSHIPS
 from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, Signature
 
@@ -107,11 +107,17 @@ class Groups(msgspec.Struct):
         return next((digest for digest in named if rank in self.by_digest[digest]), None)
 
     def observe(
-        self, rank: int, lanes: list[Lane], declared: dict[str, list[RankItem]], now_ns: int
+        self,
+        rank: int,
+        lanes: list[Lane],
+        declared: dict[str, list[RankItem]],
+        now_ns: int,
+        seen: int,
     ) -> None:
+        """`seen` is the number of ranks that the job has shown."""
         for lane in lanes:
             if lane.digest in declared and lane.digest not in self.by_digest:
-                self._declare(lane, declared[lane.digest])
+                self._declare(lane, declared[lane.digest], seen)
             if lane.seat and lane.digest in self.by_digest:
                 self._seat(self.by_digest[lane.digest], rank, lane, *lane.seat)
             if lane.calls and (digest := self.find(lane, rank)):
@@ -121,8 +127,10 @@ class Groups(msgspec.Struct):
                     self.disputed[digest] = None
             lane.calls = []
 
-    def span_the_job(self, size: int) -> None:
+    def span_the_job(self, size: int, seen: int) -> None:
         """Fill in the groups that were declared as all of the job's ranks."""
+        if size > _room(seen):
+            return
         for digest in self.whole:
             group = self.by_digest[digest]
             if len(group.members) != size:
@@ -137,9 +145,9 @@ class Groups(msgspec.Struct):
         if lane.peer is not None:
             lane.peer = group.seats.get(lane.peer, _UNKNOWN_PEER)
 
-    def _declare(self, lane: Lane, members: list[RankItem]) -> None:
+    def _declare(self, lane: Lane, members: list[RankItem], seen: int) -> None:
         size = ranks.count(members)
-        if len(self.by_digest) >= MAX_JOB_GROUPS or self.memberships + size > MAX_JOB_MEMBERSHIPS:
+        if len(self.by_digest) >= MAX_JOB_GROUPS or self.memberships + size > _room(seen):
             self.dropped += 1
             return
         self.memberships += size
@@ -147,3 +155,11 @@ class Groups(msgspec.Struct):
             self.whole.append(lane.digest)
         self.by_digest[lane.digest] = Group(lane.name, ranks.expand(members))
         self.by_name.setdefault(lane.name, []).append(lane.digest)
+
+
+def _room(seen: int) -> int:
+    """Each member costs work at every tick of a stall, so a claimed size alone buys only so many.
+
+    A group that found no room is declared again, by when a job of that size has shown its ranks.
+    """
+    return min(MAX_UNSEEN_MEMBERSHIPS + seen * MAX_GROUPS, MAX_JOB_MEMBERSHIPS)

@@ -18,14 +18,14 @@ RANKS = [0, 1, 2, 3, 70]
 NAMES = ["", "world", "pair", "send", "recv", "all_reduce", "data", "eval", "<!here>\x1b\0"]
 NAMES += ["é" * MAX_NAME_CHARS, "stack", "network", "error", "tensor_active", "kernel_hang"]
 GAPS = ["begins", "ends", "calls", "history", "records", "times"]
-ODD = {
-    **dict.fromkeys(["ts", "id"], COUNTS),
-    **dict.fromkeys(["seq", "bytes", "dur_ns", "waited_ns", "attempt"], [*COUNTS, None]),
-    **dict.fromkeys(["step", "code", "reached", "pid"], [*SIGNED, None]),
-    **dict.fromkeys(["peer", "index", "rank"], [*RANKS, None]),
-    **dict.fromkeys(["name", "group", "kind", "text", "reason", "device"], NAMES),
-    **dict.fromkeys(["dtype", "error", "host", "proc"], [*NAMES, None]),
-    **dict.fromkeys(["size", "world"], [1, 2, 4, 100, None]),
+_BY_FIELDS = {
+    "ts id": COUNTS,
+    "seq bytes dur_ns waited_ns attempt": [*COUNTS, None],
+    "step code reached pid": [*SIGNED, None],
+    "peer index rank": [*RANKS, None],
+    "name group kind text reason device": NAMES,
+    "dtype error host proc": [*NAMES, None],
+    "size world": [1, 2, 4, 100, None],
     "signal": [*SIGNED, 9, 15, "", "term", None],
     "cat": ["coll", "p2p", "step", "phase", "opaque", "call", "net", "other"],
     "ranks": [[], [0], [70], [1, 1], [(3, 0, 1)], [(0, 100, 2)]],
@@ -34,6 +34,7 @@ ODD = {
     "gaps": [(), tuple(GAPS), *((gap,) for gap in GAPS)],
     "enqueues": [True, False],
 }
+ODD = {field: values for fields, values in _BY_FIELDS.items() for field in fields.split()}
 RARE = [
     ev.Exit(0, 1),
     ev.Off(0),

@@ -109,11 +109,11 @@ def test_absurd_ranks_and_sizes_are_skipped_lines(analyze):
 
 
 @pytest.mark.parametrize("groups", [1, MAX_GROUPS])
-def test_one_rank_of_the_largest_world_is_judged(analyze, groups):
+def test_one_rank_of_the_largest_world_is_reported_and_its_groups_are_dropped(analyze, groups):
     lines = [meta(world=MAX_WORLD)]
     for n in range(groups):
         lines += [line("group", group=f"g{n}", ranks=[0, [n + 1, MAX_WORLD, 1]])]
         lines += [line("B", 1, id=n, cat="coll", name="barrier", group=f"g{n}", seq=0)]
     job, _ = analyze({"t": [*lines, beats(*range(2, 30)), line("timeout", 30)]})
     assert (job["world"], job["ranks_seen"], job["open_spans"]) == (MAX_WORLD, 1, groups)
-    assert (job["dropped_records"] > 0) == (groups > 1)
+    assert job["dropped_records"] >= groups
