@@ -69,7 +69,7 @@ class Backlog(NamedTuple):
 
     def ratio(self, label: str, cpu_s: float, floor_s: float, at_most: float | None) -> Figure:
         detail = f"{cpu_s:.2f} over {floor_s:.2f} CPU s for {self.lines:,} lines"
-        return Figure(label, cpu_s / floor_s, "× floor", at_most, detail)
+        return Figure(label, cpu_s / floor_s, "x floor", at_most, detail)
 
 
 class Bench:
@@ -115,7 +115,7 @@ def growth(label: str, short_mb: float, long_mb: float) -> Figure:
     return Figure(
         f"{label}: memory for ten times the run length",
         long_mb / short_mb,
-        "×",
+        "x",
         SAME_MEMORY,
         f"{long_mb:.0f} over {short_mb:.0f} MB",
     )

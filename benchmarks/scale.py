@@ -93,7 +93,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
     yield Figure(
         f"detect: cost per event, {many:,} over {few:,} ranks",
         large.ns_per_event / small.ns_per_event,
-        "×",
+        "x",
         1.5,
         f"{large.ns_per_event:.0f} over {small.ns_per_event:.0f} ns",
     )

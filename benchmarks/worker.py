@@ -74,7 +74,7 @@ def _live(cluster: Cluster, ranks: int, seconds: int) -> Iterator[Figure]:
     pace = f"{len(counted) / seconds:,.0f} batches and {events / seconds:,.0f} events a second"
     yield Figure(name, took_s / seconds, "cores", None, pace)
     each = f"{took_s / len(counted) * 1e6:,.0f} µs a batch, windows included"
-    yield Figure(name, took_s / floor_s, "× floor", None, each)
+    yield Figure(name, took_s / floor_s, "x floor", None, each)
 
 
 def _floor(batches: list[Batch]) -> tuple[int, float]:

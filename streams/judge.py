@@ -1,5 +1,6 @@
 """The detect stage of one partition: windows in, incidents out. No I/O, and no clock of its own."""
 
+import gc
 import logging
 from collections.abc import Callable
 
@@ -23,6 +24,8 @@ _SNAPSHOTS: Codec[dict[str, Job]] = Codec(
 _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK = SECOND // 2000
 """Large jobs are reported less often, unless something happens."""
+_OBJECTS_PER_COLLECTION = 100_000
+"""At Python's usual 700, the collector takes 40% of a large job's time, and finds no cycle."""
 
 
 class Judge:
@@ -31,6 +34,7 @@ class Judge:
     def __init__(
         self, rules_for: Callable[[str], Rules], snapshot: bytes | None = None, live: bool = True
     ) -> None:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._rules_for = rules_for
         self._jobs = _SNAPSHOTS.decode(snapshot) if snapshot else {}
         self._signal = Signal() if live else None

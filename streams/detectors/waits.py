@@ -13,6 +13,8 @@ from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 _MAX_CALLS_PER_GROUP = 16
 _MAX_CHAIN = 12
+_FEW_LANES = 8
+"""So many are searched faster than they are indexed."""
 _OPAQUE_TO_US = frozenset({Sight.SILENT, Sight.BEHIND, Sight.OFF, Sight.ABSENT})
 
 _Key = tuple[str, int, int, int]
@@ -83,9 +85,14 @@ class WaitGraph:
         return all(call.passed for call in self.position(number))
 
     def lane(self, number: int, op: str, name: str, peer: int | None = None) -> Lane | None:
+        rank = self._scene.ranks.get(number)
+        lanes = rank.window.lanes if rank else []
+        if len(lanes) <= _FEW_LANES:
+            for lane in lanes:
+                if lane.name == name and lane.peer == peer and lane.op == op:
+                    return lane
+            return None
         if number not in self._lanes:
-            rank = self._scene.ranks.get(number)
-            lanes = rank.window.lanes if rank else []
             self._lanes[number] = {(lane.op, lane.name, lane.peer): lane for lane in lanes}
         return self._lanes[number].get((op, name, peer))
 
@@ -110,7 +117,8 @@ class WaitGraph:
 
     def _locate(self, number: int) -> list[OpenCall]:
         window = self._scene.ranks[number].window
-        calls = [call for call in window.calls if not self._has_lost_its_end(number, call)]
+        # A rank that went on past a call that is over for its partners has lost that call's end.
+        calls = [c for c in window.calls if not c.passed or self._ahead_by(number, c) <= 0]
         if not window.enqueues:
             return calls
         # The device runs calls in order, so only the oldest is under way, or the oldest run of
@@ -121,10 +129,6 @@ class WaitGraph:
             return []
         batch = next((i for i, call in enumerate(calls) if call.begin.cat == "coll"), len(calls))
         return calls[: batch or 1]
-
-    def _has_lost_its_end(self, number: int, call: OpenCall) -> bool:
-        """Whether the rank went on past a call that is over for its partners."""
-        return call.passed and self._ahead_by(number, call) > 0
 
     def _ahead_by(self, number: int, call: OpenCall) -> int:
         """How many calls, from this one on, a sample of its other members has completed."""

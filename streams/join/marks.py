@@ -83,14 +83,16 @@ class Marker:
 
     def end_step(self, index: int, ts: int, fence: int) -> None:
         self.pending.append(Boundary(index, ts, fence, self.data_ns, self.excused))
-        del self.pending[:-_MAX_PENDING]
+        if len(self.pending) > _MAX_PENDING:
+            del self.pending[0]
         self.data_ns, self.excused = 0, False
 
     def close(self, ended: int, lanes: Iterable[LaneState]) -> None:
         """Close the steps whose calls are over, now that the call `ended` is."""
         while self.pending and self.pending[0].fence <= ended:
             boundary = self.pending.pop(0)
-            end_ns = max(boundary.ts, self.busy_until)
+            end_ns = boundary.ts if boundary.ts > self.busy_until else self.busy_until
+            own_ns = end_ns - self.busy_until
             waits, calls, lossy = _take_counts(lanes)
             self.unsent.append(
                 Mark(
@@ -98,7 +100,7 @@ class Marker:
                     end_ns,
                     end_ns - self.start_ns,
                     self.wait_ns,
-                    max(self.longest_own_ns, end_ns - self.busy_until),
+                    own_ns if own_ns > self.longest_own_ns else self.longest_own_ns,
                     self.longest_wait_ns,
                     waits,
                     calls,
@@ -116,7 +118,7 @@ def _take_counts(lanes: Iterable[LaneState]) -> tuple[list[int], list[int], bool
     waits, calls, lossy = [], [], False
     for lane in lanes:
         count = lane.done - lane.marked
-        if (count - lane.closed) * _CALLS_PER_TOLERATED_LOSS > lane.closed:
+        if count > lane.closed and (count - lane.closed) * _CALLS_PER_TOLERATED_LOSS > lane.closed:
             lossy = True
         waits.append(lane.wait_ns)
         calls.append(count)

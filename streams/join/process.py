@@ -217,12 +217,16 @@ class Process:
     def _count(self, begin: Begin, event: End) -> int:
         """Add a span other than a successful call to the totals. Returns when it started."""
         end = event.ts
-        start = (
-            min(begin.ts, end) if event.dur_ns is None else self._device_start(end, event.dur_ns)
-        )
-        self.progress_ns = max(self.progress_ns, end)
-        count, total_ns, longest_ns = totals = self._totals(begin.name)
-        totals[:] = count + 1, total_ns + end - start, max(longest_ns, end - start)
+        start = begin.ts if event.dur_ns is None else self._device_start(end, event.dur_ns)
+        if start > end:
+            start = end
+        if end > self.progress_ns:
+            self.progress_ns = end
+        totals = self.operations.get(begin.name) or self._totals(begin.name)
+        totals[0] += 1
+        totals[1] += end - start
+        if end - start > totals[2]:
+            totals[2] = end - start
         return start
 
     def _totals(self, name: str) -> list[int]:
