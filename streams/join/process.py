@@ -21,6 +21,7 @@ from rankwatch.streams.join.pattern import Pattern
 from rankwatch.windows import EXCUSED_PHASES, OPPOSITE
 
 _SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
+_NESTING = 8
 _REMEMBERED = 256
 """How many records may wait for a partner that is late or lost."""
 OTHER_OPERATIONS = "(other)"
@@ -276,7 +277,7 @@ class Process:
     def _end_step(self, index: int, ts: int) -> None:
         marker = self.marker
         fence = self.last_call.id if self.last_call and self.last_call.id in self.calls else -1
-        for span in self.spans.values():
+        for span in _outermost_and_innermost(self.spans):
             if span.cat == "opaque" and span.id > max(fence, self.last_done_id):
                 fence = span.id
             marker.excused |= span.cat == "phase" and span.name in EXCUSED_PHASES
@@ -326,6 +327,13 @@ class Process:
             self.spans.pop(event.id, None)
         else:
             self.dropped += not self.facts.note(event, self.last_done_id)
+
+
+def _outermost_and_innermost(spans: dict[int, Begin]) -> Iterable[Begin]:
+    """All of any real nesting, and no more work for each step where thousands are left open."""
+    if len(spans) <= 2 * _NESTING:
+        return spans.values()
+    return [*islice(spans.values(), _NESTING), *islice(reversed(spans.values()), _NESTING)]
 
 
 def _trim(remembered: dict[int, V]) -> None:
