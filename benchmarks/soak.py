@@ -42,8 +42,8 @@ def plan(count: int, chance: random.Random) -> list[list[str]]:
     return rounds
 
 
-def soak(folder: Path, rounds: list[list[str]], chance: random.Random) -> tuple[Audit, int]:
-    """The final audit, and the number of spans that it compared."""
+def soak(folder: Path, rounds: list[list[str]], chance: random.Random) -> tuple[Audit, Rig]:
+    """The final audit, and the stopped rig with its totals."""
     with Rig(folder) as rig:
         rig.start_services()
         for number, names in enumerate(rounds, 1):
@@ -53,7 +53,7 @@ def soak(folder: Path, rounds: list[list[str]], chance: random.Random) -> tuple[
             if (audit := rig.audit()) != Audit():
                 print(audit, flush=True)
         rig.finish([rig.steady])
-        return rig.audit(), rig.spans_compared
+        return rig.audit(), rig
 
 
 def main() -> int:
@@ -66,14 +66,15 @@ def main() -> int:
     rounds = plan(options.faults, chance)
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="rankwatch-soak-") as folder:
-        audit, spans = soak(options.keep or Path(folder), rounds, chance)
+        audit, rig = soak(options.keep or Path(folder), rounds, chance)
 
     print(f"\n{options.faults} faults, seed {options.seed}, {time.monotonic() - began:.0f} s")
     for name, count in sorted(Counter(name for names in rounds for name in names).items()):
         print(f"{count:5}  {name}")
-    print(f"spans lost: {audit.spans_lost} of {spans:,}")
+    print(f"spans lost: {audit.spans_lost} of {rig.spans_compared:,}")
     print(f"spans counted twice: {audit.spans_repeated}")
     print(f"false alarms: {len(audit.false_alarms)}")
+    print(f"no_signal warnings, which are no false alarms: {len(rig.no_signal_warnings)}")
     print(f"hangs missed: {len(audit.hangs_missed)} of {len(rounds)}")
     print(f"hangs announced twice: {len(audit.hangs_repeated)}")
     print(f"unplanned exits: {len(audit.unplanned_exits)}")

@@ -57,7 +57,11 @@ def test_a_rolling_restart_keeps_the_incident_and_its_thread(rig):
     assert rig.audit() == Audit()
     (incident,) = rig.status(trial.doomed).incidents
     (message,) = rig.announcements(trial.doomed)
-    (reply,) = [reply for reply in rig.slack.messages if reply.thread_ts == message.ts]
+    (reply,) = wait_until(
+        lambda: [reply for reply in rig.slack.messages if reply.thread_ts == message.ts],
+        PATIENCE_S,
+        "a reply in the hang's thread",
+    )
     assert incident.id in str(message.earlier[0])
     assert incident.outcome == "recovered"
     assert "recovered" in reply.text.lower()
@@ -104,11 +108,15 @@ def test_the_job_that_streamed_through_it_all_is_whole(rig):
 
 def test_a_wipe_that_takes_the_workers_too_is_reported_as_a_gap(rig):
     """It comes last, since it spoils the audit of the jobs before it."""
-    # Or each old hang would be announced anew, and the alerts gathered in a digest.
-    rig.finish([rig.steady, *(job for job in rig.jobs.all if job.has_hung)])
+    hung = [job for job in rig.jobs.all if job.has_hung and not job.finished]
 
     trial = rig.run(faults.wipe_redis_and_kill_workers)
 
+    wait_until(
+        lambda: all(len(rig.announcements(job)) == 2 for job in hung),
+        PATIENCE_S,
+        "the earlier hangs to be found again",
+    )
     audit = rig.audit()
     assert (audit.false_alarms, audit.unplanned_exits, audit.spans_repeated) == ([], [], 0)
     assert trial.doomed.name not in audit.hangs_missed + audit.hangs_repeated

@@ -71,17 +71,14 @@ def freeze_worker(rig, trial):
 def rolling_restart(rig, trial):
     """The hang is announced by the old workers, and resolved by the new ones."""
     trial.struck()
-    (message, *_) = _await_announcement(rig, trial)
+    _await_announcement(rig, trial)
     for worker in list(rig.cluster.workers):
         rig.add_worker()
         rig.remove_worker(worker)
         rig.cluster.await_balance()
     trial.doomed.finish()
-    wait_until(
-        lambda: any(reply.thread_ts == message.ts for reply in rig.slack.messages),
-        PATIENCE_S,
-        "a reply in the hang's thread",
-    )
+    title = f"Resolved: hang in {trial.doomed.name}"
+    wait_until(lambda: any(title in post.text for post in rig.slack.messages), PATIENCE_S, title)
 
 
 def kafka_down(rig, trial, seconds=OUTAGE_S):

@@ -72,6 +72,7 @@ class Rig:
         self._expected_spans = {}
         self._unplanned_exits = []
         self._alarms = {}
+        self.no_signal_warnings = set()
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -159,10 +160,10 @@ class Rig:
         return sum(health.counters[name] for health in alive if health.worker.endswith(pids))
 
     def announcements(self, job):
-        """The messages in the channel, replies aside, that name the job and its culprit."""
-        words = (job.name, f"Rank {Job.culprit} on {HOSTS[Job.culprit]}")
+        """The posts that have named the job's culprit, be it in a storm's digest."""
+        title = f"Hang in {job.name}: rank {Job.culprit} on {HOSTS[Job.culprit]}"
         posts = [message for message in self.slack.messages if message.thread_ts is None]
-        return [message for message in posts if all(word in message.text for word in words)]
+        return [post for post in posts if title in str([*post.earlier, post.payload])]
 
     def audit(self):
         """Covers every job so far. Spans are compared for those that have hung or finished."""
@@ -177,6 +178,8 @@ class Rig:
             for incident in status.incidents if status else []:
                 if _is_false(incident, job):
                     self._alarms[incident.id] = f"{job.name}: {incident.summary}"
+                elif incident.kind == "no_signal" and incident.severity != "info":
+                    self.no_signal_warnings.add(incident.id)
             if job.has_hung:
                 counts = len(self.announcements(job)), len(self._hangs(job))
                 audit.hangs_missed += [job.name] * (min(counts) < 1)
