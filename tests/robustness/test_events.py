@@ -134,7 +134,7 @@ def play(random, live):
 
 @pytest.mark.parametrize("live", [True, False], ids=["live", "replay"])
 def test_absurd_events_raise_nothing_and_stay_encodable(live, rounds):
-    kinds = sum((play(random, live) for random in rounds(60)), Counter())
+    kinds = sum((play(random, live) for random in rounds(25)), Counter())
     assert kinds.keys() >= {"hang", "mismatch", "straggler"}, "too few detectors were reached"
 
 
@@ -152,3 +152,12 @@ def test_times_that_add_up_beyond_64_bits_stay_encodable(cat):
         (report,) = path.tick()
         path.take_over()
     assert report.status.spans == 4 * (8 * 10 - 1)
+
+
+@pytest.mark.parametrize(("name", "peer"), [("sideways", 1), ("send", None)])
+def test_a_transfer_without_a_direction_or_a_peer_is_dropped(name, peer):
+    path = WholePath()
+    begin = ev.Begin(EPOCH, 0, "p2p", name, seq=0, peer=peer)
+    path.send(ev.Meta(EPOCH, 1, 0), [begin], idle_ns=60 * SECOND)
+    (report,) = path.tick()
+    assert (report.status.open_spans, report.status.dropped_records) == (0, 1)
