@@ -14,6 +14,7 @@ from rankwatch.events import (
     Meta,
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
+from rankwatch.streams.join.blocking import take_blocking_calls
 from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
@@ -75,10 +76,17 @@ class Process:
         return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts, enqueues=meta.enqueues)
 
     def feed(self, events: Iterable[Event]) -> None:
-        """Apply events in order.
+        """Apply events in order."""
+        # Enqueued calls overlap, and a pattern must see every call.
+        if self.pattern is None and not self.enqueues:
+            events = take_blocking_calls(self, iter(events))
+        self.apply(events)
 
-        Nine in ten begin or end a call in the ordinary way, and are handled here without a
-        function call: that is a third of what `analyze` and the workers cost.
+    def apply(self, events: Iterable[Event]) -> None:
+        """The same, without the short cut.
+
+        Nine in ten events begin or end a call in the ordinary way, and are handled here with few
+        function calls: those would be a third of the cost.
         """
         calls, lanes, operations = self.calls, self.lanes, self.operations
         progress_ns = 0
@@ -129,7 +137,7 @@ class Process:
                     self._begin_span(event)
                 if self.early_ends and event.id in self.early_ends:
                     self.lost -= 1
-                    self.feed([self.early_ends.pop(event.id)])
+                    self.apply([self.early_ends.pop(event.id)])
             else:
                 self._other(event)
         self.progress_ns = max(self.progress_ns, progress_ns)
@@ -141,7 +149,7 @@ class Process:
 
     def restore(self, standing: Iterable[Event]) -> None:
         """Take in groups and open begins from the past. Those that are known change nothing."""
-        self.feed(
+        self.apply(
             event for event in standing if type(event) is not Begin or event.id > self.last_id
         )
 
