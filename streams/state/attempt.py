@@ -90,7 +90,8 @@ class Attempt(msgspec.Struct):
             return
         self.groups.observe(window.meta.rank, window.lanes, message.groups, now_ns, len(self.ranks))
         for mark in marks:
-            if rank.mark is None or mark.end_ns > rank.mark.end_ns:
+            # Lines without times that were read at once all have the same time.
+            if not rank.mark or (mark.end_ns, mark.index) > (rank.mark.end_ns, rank.mark.index):
                 rank.mark = mark
                 self.rows.add(window.meta.rank, mark, now_ns)
 

@@ -29,7 +29,7 @@ def record_an_unseen_stall(folder):
     """The rank that the others wait for has stopped tracing."""
     run = simulate(replace(SPEC, job="no_signal"), "stuck_data", seed=1)
     replace(run, end=LONGEST_TEST_S).write(folder)
-    path = folder / f"rank{run.truth.culprits[0]}.jsonl"
+    (path,) = folder.glob(f"rank{run.truth.culprits[0]}-*.jsonl")
     records = [orjson.loads(line) for line in path.read_bytes().splitlines()]
     last = max(at for at, record in enumerate(records) if record["ev"] == "B")
     off = {"ev": "off", "ts": records[last]["ts"], "reason": "disk full"}

@@ -47,7 +47,7 @@ def test_tail_publishes_readings_with_its_pod_and_says_goodbye(tmp_path, kafka, 
             assert tail.stop() == 0
             wait_until(lambda: topic.read().batches[-1].goodbye, what="the goodbye")
     assert {gauge.value for gauge in topic.events[None]} == {0.6}
-    assert {(batch.job, batch.origin.pod) for batch in topic.batches} == {("default", "worker-0")}
+    assert {(batch.job, batch.origin.pod) for batch in topic.batches} == {("worker", "worker-0")}
 
 
 @pytest.mark.parametrize("command", ["tail", "watch"])

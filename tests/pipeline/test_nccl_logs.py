@@ -1,15 +1,11 @@
 """`rankwatch watch` on NCCL debug logs alone, which show enqueues and carry no times."""
 
-import time
-
 import orjson
 
 from tests.support.cluster import Cluster
 from tests.support.logs import call, init
 from tests.support.processes import wait_until
 from tests.support.tailing import append
-
-STEP_S = 0.05
 
 
 def test_it_names_the_rank_that_stopped_enqueueing(tmp_path):
@@ -23,11 +19,10 @@ def test_it_names_the_rank_that_stopped_enqueueing(tmp_path):
 
     write(init)
     with Cluster(tmp_path) as cluster:
-        watch = cluster.start("watch", folder, "--json")
         for _ in range(60):
             write(call)
-            time.sleep(STEP_S)
         write(call, ranks=(0, 1, 3))
+        watch = cluster.start("watch", folder, "--json")
         wait_until(lambda: watch.out.endswith("\n"), what="the verdict")
 
         incident = orjson.loads(watch.out.splitlines()[0])
