@@ -52,6 +52,9 @@ class Bus(Protocol):
     async def end_offsets(self, slots: Collection[Slot]) -> Mapping[Slot, int]:
         """Where the partitions end now, never from a cache. One left out has no known end."""
 
+    async def rewind(self, slot: Slot, offset: int) -> bool:
+        """Deliver again from `offset`, after what is already on its way. False if it cannot."""
+
     def commit(self, slot: Slot, offset: int) -> Awaitable[None]:
         """Make `offset` the start offset."""
 

@@ -33,6 +33,11 @@ _STILL_S = 10
 _NOT_JOINED = "it has not joined the consumer group"
 
 
+class _NoOffsets(dict[TP, int | None]):
+    def __getitem__(self, tp: TP) -> None:
+        return None
+
+
 class KafkaBus:
     """Faust's consumer and producer, and a second connection that asks where partitions end.
 
@@ -112,6 +117,18 @@ class KafkaBus:
         async with answering():
             ends = await self.probe.end_offsets([self._tp(slot) for slot in slots])
         return {self.slot(tp): end for tp, end in ends.items()}
+
+    async def rewind(self, slot: Slot, offset: int) -> bool:
+        async def seek() -> None:
+            self._consumer.seek(self._tp(slot), offset)
+
+        async with answering():
+            await self._in_consumer(seek())
+        return True
+
+    def allow_repeats(self) -> None:
+        """Faust drops what lies before the last offset that it passed on, even after a seek."""
+        self.app.consumer._read_offset = _NoOffsets()  # type: ignore[attr-defined]
 
     async def commit(self, slot: Slot, offset: int) -> None:
         # Faust's own commit crashes the app on any error, and cannot be given up in an outage.
@@ -205,6 +222,7 @@ class Worker:
         return "it is stopping" if self._stopping else self.why_stalled() or self._unready
 
     async def _consume(self) -> None:
+        self._bus.allow_repeats()
         try:
             async with answering(None):
                 await self._app.start()

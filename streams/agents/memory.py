@@ -60,6 +60,9 @@ class MemoryBus:
         known = time.monotonic() - self.read_to_end_at < _FEED_LATE_S
         return {slot: self._sent[slot.stage] for slot in slots if known or slot.stage == "detect"}
 
+    async def rewind(self, slot: Slot, offset: int) -> bool:
+        return False
+
     async def commit(self, slot: Slot, offset: int) -> None:
         """Nothing outlives the process, so there is nothing to resume."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,6 +13,8 @@ from rankwatch.errors import FormatError, ServiceError
 from rankwatch.ports import FencedError, Lease, StateStore
 from rankwatch.streams.agents.bus import Bus, Slot
 from rankwatch.streams.agents.health import Monitor, describe
+
+log = logging.getLogger(__name__)
 
 _FRESH_S = 2.5
 """A partition is caught up if it has applied all that it held this long ago."""
@@ -42,6 +45,8 @@ class Partition(ABC):
         self._lease: Lease | None = None
         self._position = 0
         self._committed = 0
+        self._passed_over: int | None = None
+        """The last message that was dropped while waiting for a rewind."""
         self._ends: deque[tuple[float, int]] = deque(maxlen=16)
         self._complete_at = float("-inf")
         self._save_at = 0.0
@@ -80,6 +85,9 @@ class Partition(ABC):
         await self._decided.wait()
         if not self.active:
             return  # The next owner reads it again.
+        if offset > self._position and await self._comes_again(offset):
+            return
+        self._passed_over = None
         self.moved_at = time.monotonic()
         if offset < self._position:
             self._monitor.health.replayed += 1
@@ -122,6 +130,25 @@ class Partition(ABC):
         while self.active and self._ends and self._ends[0][1] <= self._position:
             self._complete_at = self._ends.popleft()[0]
             self.moved_at = time.monotonic()
+
+    async def _comes_again(self, offset: int) -> bool:
+        """Whether a message beyond a gap will be delivered again, after those in the gap.
+
+        Faust discards what it has fetched during a rebalance, and does not fetch it again unless
+        the partition has a commit. So a gap is believed only when a second delivery has it too.
+        """
+        if self._passed_over is None:
+            try:
+                if not await self._context.bus.rewind(self.slot, self._position):
+                    return False
+            except ServiceError as error:
+                self._monitor.trouble("kafka_errors", f"{error}; retrying")
+                return True
+            log.info("%s: reading again from offset %d", self.slot, self._position)
+        elif offset <= self._passed_over:
+            return False
+        self._passed_over = offset
+        return True
 
     def _skip_to(self, offset: int) -> None:
         if offset > self._position:
