@@ -1,7 +1,8 @@
 """Measures speed and memory, and prints each figure beside its target, as a Markdown table.
 
 Run `python -m benchmarks` from the repository root, on an idle Linux machine. It takes about five
-minutes, and starts its own Kafka and Redis. The exit code is 1 if a run gave a wrong result.
+minutes, and starts its own Kafka and Redis. The exit code is 1 if a run gave a wrong result, or
+none.
 """
 
 import tempfile
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import click
+import pytest
 
 from benchmarks import analyze, memory, scale, tail, worker
 from benchmarks.harness import QUICK, Bench, Figure, Sizes, WrongResult
@@ -17,8 +19,8 @@ PARTS = {
     "analyze": analyze.measure,
     "tail": tail.measure,
     "worker": worker.measure,
-    "scale": scale.measure,
     "memory": memory.measure,
+    "scale": scale.measure,
 }
 
 
@@ -45,7 +47,7 @@ def main(quick: bool, only: tuple[str, ...]) -> None:
             try:
                 for figure in PARTS[name](bench):
                     print(row(figure), flush=True)
-            except WrongResult as error:
+            except (WrongResult, pytest.fail.Exception) as error:
                 wrong.append(f"{name}: {error}")
     if wrong:
         raise click.ClickException("; ".join(wrong))

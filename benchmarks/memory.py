@@ -1,7 +1,7 @@
-"""Many small jobs in both stages at once, in trace time, and what is left of them afterwards.
+"""The state of both stages, in trace time: in one long job, and during and after many small ones.
 
-Each job is one node of 8 ranks. Every tenth hangs; the others finish. What is left is counted in
-the interpreter's allocated blocks, since the C library need not hand freed memory back.
+Each job is one node of 8 ranks. Of the many, every tenth hangs and the others finish. State is
+counted in the interpreter's allocated blocks, since freed memory may well stay resident.
 """
 
 import gc
@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
-from benchmarks.harness import Bench, Figure, WrongResult, in_new_process, peak_mb
+from benchmarks.harness import SAME_MEMORY, Bench, Figure, WrongResult, in_new_process, peak_mb
 from benchmarks.large_job import CULPRIT, PER_NODE, LargeJob, Plan
 from rankwatch.batches import Batch
 from rankwatch.settings import Settings
@@ -24,6 +24,8 @@ _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 14
 _HANG_STEP = 5
 _HANGS_EVERY = 10
+_SHORT_RUN_S = 1100
+"""Long enough to fill the longest history that is kept: 1,024 calls of a group."""
 
 
 class _Stages:
@@ -91,5 +93,22 @@ def many_jobs(jobs: int) -> list[Figure]:
     ]
 
 
+def long_job() -> Figure:
+    job = LargeJob(Plan(PER_NODE, 10 * _SHORT_RUN_S, _START_NS, layers=1))
+    stages = _Stages(Settings())
+    empty, blocks = _blocks(), []
+    for second in range(1, 10 * _SHORT_RUN_S):
+        now_ns = _START_NS + second * SECOND
+        stages.advance(map(BATCHES.encode, job.batches(now_ns)), now_ns)
+        if second % 10 == 0:
+            blocks.append(sys.getallocatedblocks() - empty)
+    if stages.named:
+        raise WrongResult(f"a healthy job raised {sorted(stages.named)}")
+    short, long = max(blocks[: len(blocks) // 10]), max(blocks)
+    label = "both stages, live: state for ten times the run length"
+    return Figure(label, long / short, "x", SAME_MEMORY, f"at most {long:,} over {short:,} blocks")
+
+
 def measure(bench: Bench) -> Iterator[Figure]:
+    yield in_new_process(long_job)
     yield from in_new_process(many_jobs, bench.sizes.jobs)

@@ -2,6 +2,7 @@
 
 It is driven in trace time as a worker drives it: a frame from each node every second, a tick and
 the reports that are due twice a second, and a snapshot every `snapshot_s` and after each change.
+A shorter run at a live pace, through Kafka and a real worker into Redis, adds what those cost.
 """
 
 import os
@@ -9,7 +10,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from benchmarks.harness import Bench, Figure, WrongResult, in_new_process, peak_mb
+from kafka import KafkaProducer
+
+from benchmarks.harness import Bench, Figure, WrongResult, cpu_s, in_new_process, peak_mb
 from benchmarks.large_job import CULPRIT, LargeJob, Plan
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
@@ -17,11 +20,16 @@ from rankwatch.streams.judge import Judge
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse
 from rankwatch.wire import WINDOWS
+from tests.support.cluster import Cluster
+from tests.support.processes import wait_until
 
 _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 56
 _SLOW_STEPS = range(15, 35)
 _TICK_NS = SECOND // 2
+_LIVE_SECONDS = 26
+_LIVE_HANG_STEP = 10
+_SENDS_PER_SECOND = 8
 
 
 @dataclass
@@ -80,6 +88,44 @@ def detect(ranks: int) -> Run:
     return run
 
 
+def _play(cluster: Cluster, seconds: list[list[bytes]]) -> list[float]:
+    """Publishes each second's frames in that second. Returns the worker's CPU time before each."""
+    settings, (worker,) = cluster.settings, cluster.workers
+    producer = KafkaProducer(bootstrap_servers=settings.kafka, batch_size=1 << 19, linger_ms=20)
+    readings = []
+    due = time.monotonic()
+    for frames in seconds:
+        readings.append(cpu_s(worker.pid))
+        for turn in range(_SENDS_PER_SECOND):
+            for frame in frames[turn::_SENDS_PER_SECOND]:
+                producer.send(settings.windows_topic, frame, partition=0)
+            due += 1 / _SENDS_PER_SECOND
+            time.sleep(max(due - time.monotonic(), 0))
+    producer.close()
+    return readings
+
+
+def _in_a_worker(cluster: Cluster, ranks: int) -> Iterator[Figure]:
+    start_ns = time.time_ns()
+    job = LargeJob(Plan(ranks, _LIVE_SECONDS, start_ns, hang_step=_LIVE_HANG_STEP))
+    times = range(start_ns + SECOND, start_ns + _LIVE_SECONDS * SECOND, SECOND)
+    seconds = [[*map(WINDOWS.encode, job.windows(now_ns))] for now_ns in times]
+    cluster.start_workers(1)
+    began_ns = time.time_ns() - SECOND
+    readings = _play(cluster, seconds)
+    hang, *others = wait_until(lambda: (now := cluster.job()) and now.incidents, 60, "the hang")
+    if others or (hang.kind, hang.culprits) != ("hang", [CULPRIT]) or job.hung_ns is None:
+        raise WrongResult(f"the worker misjudged {ranks:,} ranks: {[hang, *others]}"[:400])
+    named_s = ((hang.detected_ns - began_ns) - (job.hung_ns - start_ns)) / SECOND
+    name = f"detect in a `worker`, {ranks:,} ranks"
+    # A worker that falls behind uses a whole core and no more, so this limit is below 1.
+    for phase, span in (("healthy", readings[2:_LIVE_HANG_STEP]), ("hang", readings[-8:])):
+        cores = (span[-1] - span[0]) / (len(span) - 1)
+        yield Figure(f"{name}: {phase}", cores, "cores", 0.95, "Kafka, Faust and Redis included")
+    yield Figure(f"{name}: resident", peak_mb(cluster.workers[0].pid), "MB", 2000)
+    yield Figure(f"{name}: hung rank named after", named_s, "s", 10, "on the wall clock")
+
+
 def measure(bench: Bench) -> Iterator[Figure]:
     few, many = bench.sizes.ranks
     small, large = in_new_process(detect, few), in_new_process(detect, many)
@@ -97,3 +143,5 @@ def measure(bench: Bench) -> Iterator[Figure]:
         1.5,
         f"{large.ns_per_event:.0f} over {small.ns_per_event:.0f} ns",
     )
+    with bench.cluster() as cluster:
+        yield from _in_a_worker(cluster, many)
