@@ -27,6 +27,7 @@ _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 56
 _SLOW_STEPS = range(15, 35)
 _TICK_NS = SECOND // 2
+_NAMED_WITHIN_S = 10
 _LIVE_SECONDS = 26
 _LIVE_HANG_STEP = 10
 _SENDS_PER_SECOND = 8
@@ -121,9 +122,12 @@ def _in_a_worker(cluster: Cluster, ranks: int) -> Iterator[Figure]:
     # A worker that falls behind uses a whole core and no more, so this limit is below 1.
     for phase, span in (("healthy", readings[2:_LIVE_HANG_STEP]), ("hang", readings[-8:])):
         cores = (span[-1] - span[0]) / (len(span) - 1)
-        yield Figure(f"{name}: {phase}", cores, "cores", 0.95, "Kafka, Faust and Redis included")
+        if named_s <= _NAMED_WITHIN_S:
+            yield Figure(f"{name}: {phase}", cores, "cores", 0.95, "Faust and Redis included")
+        else:
+            yield Figure(f"{name}: {phase}", None, "", None, f"fell behind, on {cores:.2f} cores")
     yield Figure(f"{name}: resident", peak_mb(cluster.workers[0].pid), "MB", 2000)
-    yield Figure(f"{name}: hung rank named after", named_s, "s", 10, "on the wall clock")
+    yield Figure(f"{name}: hung rank named after", named_s, "s", _NAMED_WITHIN_S, "wall clock")
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
@@ -135,7 +139,9 @@ def measure(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"{name}: {phase}", sum(costs) / len(costs), "cores", 1, detail)
     snapshot = f"largest snapshot {large.snapshot_bytes / 1e6:.1f} MB"
     yield Figure(f"{name}: resident", large.peak_mb, "MB", 2000, snapshot)
-    yield Figure(f"{name}: hung rank named after", large.named_s, "s", 10, "in trace time")
+    yield Figure(
+        f"{name}: hung rank named after", large.named_s, "s", _NAMED_WITHIN_S, "trace time"
+    )
     yield Figure(
         f"detect: cost per event, {many:,} over {few:,} ranks",
         large.ns_per_event / small.ns_per_event,
