@@ -27,13 +27,7 @@ def rig(shared_rig):
         print(f"{process.stderr_path}\n{process.err[-3000:]}")
 
 
-def test_after_a_start_without_any_service_a_tailer_is_killed(rig):
-    rig.run(faults.kill_tailer)
-
-    assert rig.audit() == Audit()
-
-
-def test_a_worker_is_killed(rig):
+def test_after_a_start_without_any_service_a_worker_is_killed(rig):
     rig.run(faults.kill_worker)
 
     assert rig.audit() == Audit()
@@ -82,8 +76,8 @@ def test_redis_is_restarted_and_a_worker_starts_without_it(rig):
     assert rig.audit() == Audit()
 
 
-def test_bad_messages_bad_data_and_a_flood_stop_no_other_job(rig):
-    trial = rig.run(faults.bad_messages, faults.bad_data, faults.flood)
+def test_a_tailer_is_killed_amid_bad_messages_bad_data_and_a_flood(rig):
+    trial = rig.run(faults.kill_tailer, faults.bad_messages, faults.bad_data, faults.flood)
 
     assert rig.audit() == Audit()
     skipped = sorted(rig.status(job).skipped_lines for job in trial.jobs)
@@ -109,13 +103,15 @@ def test_the_job_that_streamed_through_it_all_is_whole(rig):
 def test_a_wipe_that_takes_the_workers_too_is_reported_as_a_gap(rig):
     """It comes last, since it spoils the audit of the jobs before it."""
     hung = [job for job in rig.jobs.all if job.has_hung and not job.finished]
+    # One is left hanging. All of them, announced anew, would be gathered in a digest.
+    rig.finish([rig.steady, *hung[:-1]])
 
     trial = rig.run(faults.wipe_redis_and_kill_workers)
 
     wait_until(
-        lambda: all(len(rig.announcements(job)) == 2 for job in hung),
+        lambda: all(len(rig.announcements(job)) == 2 for job in hung[-1:]),
         PATIENCE_S,
-        "the earlier hangs to be found again",
+        "the earlier hang to be found again",
     )
     audit = rig.audit()
     assert (audit.false_alarms, audit.unplanned_exits, audit.spans_repeated) == ([], [], 0)
