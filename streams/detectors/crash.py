@@ -39,6 +39,7 @@ class _Crash:
         self.victims = victims
         """Ranks that failed inside a call."""
         self.hold_ns = 0 if scene.final else to_ns(scene.rules.crash_hold_s)
+        self.mute_ns = scene.attempt.pace.stall_ns(scene.rules)
         untimed = scene.final and "times" in scene.attempt.gaps
         self.waiters = [
             number
@@ -137,7 +138,8 @@ class _Crash:
         if self.scene.final:
             # Its peers failed and the input ends. Had it hung, they would have waited first.
             return window.last_ns - window.progress_ns < to_ns(self.scene.rules.stall_min_s)
-        return not window.heartbeat_ns and window.now_ns - window.last_ns >= self.hold_ns
+        # Without heartbeats, a long stretch of compute is silent too.
+        return not window.heartbeat_ns and window.now_ns - window.last_ns >= self.mute_ns
 
     def _failed_alone(self, failed: list[int]) -> Finding | None:
         """Some ranks failed outside any call, so no peer dragged them down."""

@@ -87,7 +87,9 @@ class Lateness:
             calls, digest, _, _ = busiest = max(used)
             if calls > 1 and len(self._groups.by_digest[digest].members) < len(role.ranks):
                 used.remove(busiest)
-        return max(max((imposed_ns for *_, imposed_ns in used), default=excess_ns), 0)
+        # Pipeline ranks that share no group are different stages, however alike they look.
+        unshown_ns = 0 if role.in_pipeline else excess_ns
+        return max(max((imposed_ns for *_, imposed_ns in used), default=unshown_ns), 0)
 
     def _waits(self, digest: str, lane: Lane, role: Role) -> tuple[int, int] | None:
         """The shortest and the typical time in a group's calls, of its members in this role."""
