@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _SNAPSHOTS: Codec[dict[str, Job]] = Codec(
     "detect snapshot", b"D", 1, dict[str, Job], MAX_UNPACKED_SNAPSHOT_BYTES
 )
+_TICK_NS_PER_RANK = SECOND // 18_000
+"""A tick looks at every rank, so the largest jobs get every second one."""
 _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK = SECOND // 2000
 """Large jobs are reported less often, unless something happens."""
@@ -39,6 +41,7 @@ class Judge:
         self._jobs = _SNAPSHOTS.decode(snapshot) if snapshot else {}
         self._signal = Signal() if live else None
         self._reported_ns: dict[str, int] = {}
+        self._judged_ns: dict[str, int] = {}
         self._heard: set[str] = set()
         self._closed: dict[str, Job] = {}
 
@@ -58,12 +61,14 @@ class Judge:
             self._heard.add(message.job)
 
     def tick(self, now_ns: int, caught_up: bool = True) -> list[Change]:
-        """Judge every job."""
+        """Judge every job that is due."""
         if self._signal:
             self._signal.tick(now_ns, caught_up)
         changes = []
-        for name in list(self._jobs):
-            changes += self.tick_job(name, now_ns)
+        for name, job in list(self._jobs.items()):
+            if not 0 < now_ns - self._judged_ns.get(name, 0) < _size(job) * _TICK_NS_PER_RANK:
+                self._judged_ns[name] = now_ns
+                changes += self.tick_job(name, now_ns)
         return changes
 
     def tick_job(self, name: str, now_ns: int, final: bool = False) -> list[Change]:
@@ -89,6 +94,7 @@ class Judge:
         jobs = {**self._closed, **{name: self._jobs[name] for name in due}}
         for name in self._closed.keys() - self._jobs.keys():
             self._reported_ns.pop(name, None)
+            self._judged_ns.pop(name, None)
             self._heard.discard(name)
         self._closed.clear()
         return [
@@ -131,9 +137,12 @@ class Judge:
     def _is_due(self, name: str, now_ns: int) -> bool:
         if name not in self._reported_ns:
             return True
-        job = self._jobs[name]
-        ranks = sum(len(lineage.attempt.ranks) for lineage in job.sources.lineages.values())
+        ranks = _size(self._jobs[name])
         interval_ns = (
             max(SECOND, ranks * _REPORT_NS_PER_RANK) if name in self._heard else _REFRESH_NS
         )
         return now_ns - self._reported_ns[name] >= interval_ns
+
+
+def _size(job: Job) -> int:
+    return sum(len(lineage.attempt.ranks) for lineage in job.sources.lineages.values())
