@@ -101,8 +101,10 @@ class _Crash:
         if not failed or len(failed) > len(leaving) or 2 * len(failed) > len(ranks):
             return None
         fatal = [number for number in failed if ranks[number].signal in _FATAL]
-        # The peers of a preempted pod fail too, but not before it was told to stop.
+        # The peers of a preempted pod fail too, and at once, so we may hear of them first.
         failed_ns = min(ranks[number].exit_ns or 0 for number in failed)
+        if all(any(call.error for call in ranks[number].window.calls) for number in failed):
+            failed_ns += to_ns(self.scene.rules.crash_hold_s)
         early = {
             rank.host
             for rank in map(ranks.__getitem__, leaving)

@@ -183,3 +183,16 @@ def test_a_crash_loop_ends_when_an_attempt_finishes():
         [("crash", "crash_loop", [3], "restarted")],
         "finished",
     )
+
+
+@pytest.mark.parametrize("lag_s", [0.5, 1, 3])
+def test_a_preemption_pages_nobody_although_its_victims_are_heard_first(lag_s):
+    job = running()
+    job.stall()
+    job.end([2, 3], error="Connection reset by peer")
+    job.exit([2, 3], code=1)
+    job.freeze(0, 1)
+    job.wait(lag_s)
+    job.exit([0, 1], code=143, signal=15)
+    job.wait(60)
+    assert (job.status.state, job.changes) == ("stopped", [])
