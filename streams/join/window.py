@@ -7,6 +7,7 @@ from rankwatch.windows import OpenCall, Window
 
 _CALLS_PER_LANE = 2
 _MAX_PHASES = 8
+_RECENT_SPANS = 64
 _INT64_MAX = 2**63 - 1
 
 
@@ -73,7 +74,9 @@ def _has_unseen_begin(process: Process) -> bool:
     if beat is None:
         return False
     if process.calls and beat.reached is not None:
-        return beat.reached > process.last_done_id and beat.reached in process.skipped_ids
+        # The device may be held by a call that it has started, on any of its streams.
+        started = range(beat.reached - _RECENT_SPANS, beat.reached + 1)
+        return any(i in started and i not in process.early_ends for i in process.skipped_ids)
     return beat.id is not None and beat.id > process.last_id and beat.id not in process.early_ends
 
 

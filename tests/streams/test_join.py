@@ -90,3 +90,10 @@ def test_pods_that_share_a_host_name_keep_their_own_origin_and_goodbye():
         joiner.apply(Batch("job", "h", [chunk], origin=Origin(pod=pod), goodbye=pod == "a"), 0)
     sent = [(m.origin.pod, m.goodbye, m.windows[0].meta.rank) for m in joiner.flush(0, force=True)]
     assert sent == [("a", True, 0), ("b", False, 1)]
+
+
+def test_a_device_may_be_held_by_a_call_whose_begin_was_lost():
+    events = [call(0, 1, 0), End(2, 0), call(2, 3, 0, "h"), End(4, 2), call(3, 5, 1, "h")]
+    beat = Heartbeat(9, id=3, reached=2)
+    assert window([*events, beat]).unseen_begin
+    assert not window([*events, End(6, 1), beat]).unseen_begin
