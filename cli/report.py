@@ -1,6 +1,5 @@
 """The report on one job, and the list of many, as `analyze` and `status` print them."""
 
-import heapq
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -8,7 +7,7 @@ from rich.text import Text
 
 from rankwatch.cli.terminal import Screen, print_incident, text
 from rankwatch.incidents import SEVERITIES, Incident
-from rankwatch.sinks.brief import EXPLAINED, Brief, brief
+from rankwatch.sinks.brief import EXPLAINED, Brief, brief, notability, notable
 from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source, Transfers
 from rankwatch.units import counted, duration
 
@@ -26,9 +25,7 @@ _JOB_STYLES = {
     "running": "bold green",
     "finished": "bold green",
 }
-# In the order of the table; other states follow.
 _RANK_STYLES = {"culprit": "bold red", "failed": "red", "unobserved": "dim", "waiting": "yellow"}
-_RANK_ORDER = {state: place for place, state in enumerate(_RANK_STYLES)}
 
 
 def print_reports(reports: Sequence[JobReport]) -> None:
@@ -38,7 +35,8 @@ def print_reports(reports: Sequence[JobReport]) -> None:
     for report in reports:
         if len(reports) > 1:
             screen.blank()
-        print_job(screen, brief(report.status), _notable(report.ranks), len(report.ranks))
+        ranks = notable(report.ranks, MOST_RANKS)
+        print_job(screen, brief(report.status), ranks, len(report.ranks))
 
 
 def print_jobs(screen: Screen, jobs: Sequence[JobStatus]) -> None:
@@ -117,15 +115,6 @@ def _print_incident(screen: Screen, incident: Incident, waits: list[str]) -> Non
     screen.field("Advice", [incident.advice])
 
 
-def _notable(ranks: Sequence[RankStatus]) -> list[RankStatus]:
-    """The ranks to show: those in trouble, then those with the most excess own time."""
-    return heapq.nsmallest(MOST_RANKS, ranks, key=lambda r: (_urgency(r), -(r.excess or 0)))
-
-
-def _urgency(rank: RankStatus) -> int:
-    return _RANK_ORDER.get(rank.state, len(_RANK_ORDER))
-
-
 def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> None:
     if not ranks:
         return
@@ -141,7 +130,7 @@ def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> Non
             text("" if rank.excess is None else f"{rank.excess:+z.0%}"),
             text(rank.doing),
         )
-        for rank in sorted(ranks, key=lambda r: (_urgency(r), r.rank is None, r.rank or 0))
+        for rank in sorted(ranks, key=lambda r: (notability(r), r.rank is None, r.rank or 0))
     ]
     screen.blank()
     screen.table((">Rank", "Host", "State", ">Step", ">Own", ">Wait", ">Excess", "Doing"), rows)

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from rankwatch.incidents import Change, Incident
 from rankwatch.sinks.brief import chain_lines
+from rankwatch.sinks.wording import gpu_time, listed
 from rankwatch.text import printable
 from rankwatch.units import duration
 
@@ -130,13 +131,12 @@ def _where(incident: Incident) -> str:
 
 
 def _names(noun: str, names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return f"{noun}{'s' if len(names) > 1 else ''} {', '.join(names[:_MOST_NAMES])}{more}"
+    return f"{noun}{'s' if len(names) > 1 else ''} {listed(names, _MOST_NAMES)}"
 
 
 def _cost(incident: Incident) -> str:
     seconds = incident.gpu_seconds_lost
-    lost = f"{seconds / 3600:,.1f} GPU-hours" if seconds >= 3600 else f"{seconds:,.1f} GPU-seconds"
+    lost = gpu_time(seconds)
     if incident.resolved_ns is None:
         return f"{lost} lost so far" if seconds else ""
     lasted = duration(max(incident.resolved_ns - incident.started_ns, 0))

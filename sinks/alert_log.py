@@ -31,7 +31,7 @@ class AlertRecord(msgspec.Struct, kw_only=True):
     summary: str
     outcome: str
     """`sent`, `shadow`, `silenced` or `failed`."""
-    severity: str = ""
+    severity: str
     v: int = layout.VERSION
 
 
@@ -39,7 +39,7 @@ async def recent_alerts(client: Redis, settings: Settings, limit: int = 50) -> l
     """Newest first."""
     if limit <= 0:
         return []
-    key = _key(settings)
+    key = layout.Keys(settings).alert_log
     with service_errors(client):
         rows: Any = await client.lrange(key, 0, min(limit, MAX_RECORDS) - 1)
     records = [layout.decode(row, AlertRecord, key) for row in rows]
@@ -52,7 +52,6 @@ class AlertLog:
 
     def __init__(self, client: Redis, settings: Settings, sink: str) -> None:
         self._client = client
-        self._key = _key(settings)
         self._keys = layout.Keys(settings)
         self._sink = sink
 
@@ -70,7 +69,7 @@ class AlertLog:
             )
             for change, outcome in fates[-MAX_RECORDS:]
         ]
-        await self._push(self._key, records, MAX_RECORDS, self._keys.retention_ms)
+        await self._push(self._keys.alert_log, records, MAX_RECORDS, self._keys.retention_ms)
 
     async def record_errors(self, errors: Sequence[layout.DeliveryError]) -> None:
         kept_ms = min(self._keys.retention_ms, _ERRORS_KEPT_MS)
@@ -83,7 +82,3 @@ class AlertLog:
                 pipe.ltrim(key, 0, most - 1)
                 pipe.pexpire(key, kept_ms)
                 await pipe.execute()
-
-
-def _key(settings: Settings) -> str:
-    return f"{settings.prefix}:alert-log"

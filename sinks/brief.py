@@ -3,6 +3,7 @@
 A hang lists every waiting rank, and its chain lists them again.
 """
 
+import heapq
 from collections.abc import Sequence
 
 import msgspec
@@ -10,13 +11,15 @@ from msgspec.structs import replace
 
 from rankwatch.incidents import Incident, Wait
 from rankwatch.ranks import name_ranks
-from rankwatch.status import JobStatus
+from rankwatch.status import JobStatus, RankStatus
 from rankwatch.units import counted
 
 EXPLAINED = 3
 """How many resolved incidents keep their details, as all open ones do."""
 _MOST_LINKS = 8
 _MOST_NAMES = 8
+_MOST_NOTABLE_FIRST = ("culprit", "failed", "unobserved", "waiting", "exited", "starting")
+_NOTABILITY = {state: place for place, state in enumerate(_MOST_NOTABLE_FIRST)}
 
 
 class Brief(msgspec.Struct):
@@ -39,6 +42,16 @@ def headline(job: JobStatus) -> JobStatus:
     """What a list of jobs and the metrics need: no tables, and only the bare open incidents."""
     incidents = [_bare(incident) for incident in job.incidents if incident.is_open]
     return replace(job, incidents=incidents, problems=[], operations=[], transfers=[], sources=[])
+
+
+def notable(ranks: Sequence[RankStatus], most: int) -> list[RankStatus]:
+    """The ranks most worth a look: those in trouble, then those with the most excess own time."""
+    return heapq.nsmallest(most, ranks, key=lambda rank: (notability(rank), -(rank.excess or 0)))
+
+
+def notability(rank: RankStatus) -> int:
+    """Lowest for a culprit."""
+    return _NOTABILITY.get(rank.state, len(_NOTABILITY))
 
 
 def chain_lines(chain: Sequence[Wait]) -> list[str]:

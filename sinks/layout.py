@@ -84,6 +84,12 @@ class Keys:
         self.outbox_count = f"{prefix}:outbox:count"
         self.outbox_seen = f"{prefix}:outbox:seen"
         self.delivery_errors = f"{prefix}:delivery-errors"
+        self.alert_log = f"{prefix}:alert-log"
+        self.alertmanager = f"{prefix}:alertmanager"
+        self.silences = f"{prefix}:silences"
+        self.rules = f"{prefix}:rules"
+        self.watch_stem = f"{prefix}:watch:"
+        self.doctor = f"{prefix}:doctor"
 
     def job(self, name: str) -> str:
         return self.job_stem + job_id(name)

@@ -40,7 +40,7 @@ class Silences:
 
     def __init__(self, client: Redis, settings: Settings) -> None:
         self._client = client
-        self._key = f"{settings.prefix}:silences"
+        self._key = layout.Keys(settings).silences
 
     async def active(self) -> list[Silence]:
         """The one that ends soonest first."""

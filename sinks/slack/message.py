@@ -13,6 +13,7 @@ from rankwatch.ranks import format_ranks, name_ranks
 from rankwatch.sinks.orphans import UNWATCHED
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
+from rankwatch.sinks.wording import gpu_time, listed
 from rankwatch.units import counted, duration
 
 _FIELD_CHARS = 240
@@ -143,6 +144,7 @@ def _ending(incident: Incident) -> str:
 
 def _facts(incident: Incident) -> Block:
     waiting = incident.waiting if incident.is_open else []
+    lost = incident.gpu_seconds_lost
     facts = {
         "Job": incident.job,
         "Rank": format_ranks(incident.culprits) or "none singled out",
@@ -151,18 +153,10 @@ def _facts(incident: Incident) -> Block:
         "Namespace": incident.namespace,
         "Device": _names(incident.devices),
         "Waiting": counted(len(waiting), "rank") if waiting else "",
-        "Cost so far" if incident.is_open else "Cost": _cost(incident.gpu_seconds_lost),
+        "Cost so far" if incident.is_open else "Cost": gpu_time(lost) if lost > 0 else "",
     }
     fields = [fit(f"{label}: {fact}", _FIELD_CHARS) for label, fact in facts.items() if fact]
     return {"type": "section", "fields": [blocks.plain(field) for field in fields]}
-
-
-def _cost(gpu_seconds: float) -> str:
-    if gpu_seconds >= 3600:
-        return f"{gpu_seconds / 3600:,.1f} GPU-hours"
-    if gpu_seconds >= 120:
-        return f"{gpu_seconds / 60:.1f} GPU-minutes"
-    return f"{gpu_seconds:.1f} GPU-seconds" if gpu_seconds > 0 else ""
 
 
 def _evidence(incident: Incident) -> list[Block]:
@@ -182,6 +176,4 @@ def _known(hosts: list[str]) -> list[str]:
 
 
 def _names(names: list[str]) -> str:
-    listed = ", ".join(short(name) for name in names[:_LISTED_NAMES])
-    hidden = len(names) - _LISTED_NAMES
-    return f"{listed} and {hidden:,} more" if hidden > 0 else listed
+    return listed([short(name) for name in names], _LISTED_NAMES)
