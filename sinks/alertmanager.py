@@ -22,9 +22,10 @@ from rankwatch.settings import Settings
 from rankwatch.sinks import layout
 from rankwatch.sinks.connection import service_errors
 from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
-from rankwatch.sinks.endpoint import Endpoint, page_url, parse_url
+from rankwatch.sinks.endpoint import Endpoint, checked_public_url, page_url, parse_url
 from rankwatch.sinks.queries import Queries
 from rankwatch.sinks.silences import Silence
+from rankwatch.sinks.wording import listed
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
@@ -113,10 +114,11 @@ class AlertmanagerSink:
 
     def __init__(self, client: Redis, settings: Settings) -> None:
         self._client = client
-        self._settings = settings
+        self._public_url = checked_public_url(settings)
         self._queries = Queries(client, settings)
-        self._key = f"{settings.prefix}:alertmanager"
-        self._retention_ms = max(layout.Keys(settings).retention_ms, REPEAT_ENDED_S * 1000)
+        keys = layout.Keys(settings)
+        self._key = keys.alertmanager
+        self._retention_ms = max(keys.retention_ms, REPEAT_ENDED_S * 1000)
         addresses = (settings.alertmanager or "").replace(",", " ").split() or [""]
         self._replicas = {number: _endpoint(address) for number, address in enumerate(addresses, 1)}
         self._troubles: dict[int, str] = {}
@@ -222,8 +224,8 @@ class AlertmanagerSink:
             "startsAt": _rfc3339(alert.starts_s),
             "endsAt": _rfc3339(alert.ended_s or max(now_s, alert.starts_s) + VALID_S),
         }
-        if url := page_url(self._settings, job):
-            wire["generatorURL"] = url
+        if self._public_url:
+            wire["generatorURL"] = page_url(self._public_url, job)
         return wire
 
     async def _load(self, fields: Sequence[bytes]) -> dict[bytes, _Record]:
@@ -290,9 +292,9 @@ def annotations(incident: Incident) -> dict[str, str]:
         advice=incident.advice,
         cause=incident.cause,
         ranks=format_ranks(incident.culprits, _MAX_NAMES),
-        hosts=_names(incident.hosts),
-        pods=_names(incident.pods),
-        devices=_names(incident.devices),
+        hosts=listed(incident.hosts, _MAX_NAMES),
+        pods=listed(incident.pods, _MAX_NAMES),
+        devices=listed(incident.devices, _MAX_NAMES),
         attempt=str(incident.attempt),
         gpu_seconds_lost=f"{incident.gpu_seconds_lost:.0f}",
         outcome=incident.outcome,
@@ -306,11 +308,6 @@ def _best(outcomes: dict[int, Outcome]) -> Outcome:
 
 def _cleaned(**texts: str | None) -> dict[str, str]:
     return {name: printable(text)[:_MAX_TEXT_CHARS] for name, text in texts.items() if text}
-
-
-def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
 
 
 def _endpoint(address: str) -> Endpoint:

@@ -14,23 +14,40 @@ from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
 _LONGEST_RETRY_AFTER_S = 3600
 
 
-def parse_url(text: str, variable: str) -> URL:
+def is_url(text: str) -> bool:
     try:
         url = URL(text.strip())  # A secret made from a file often ends in a newline.
-        if url.scheme in ("http", "https") and url.host and url.port and " " not in url.host:
-            return url
+        host, port = url.host, url.port
     except ValueError:
-        pass
-    raise SettingsError(
-        f"{variable} is not a URL: write it as http[s]://[USER:PASSWORD@]HOST[:PORT][/PATH], "
-        "with the password percent-encoded"
-    )
+        return False
+    return url.scheme in ("http", "https") and bool(host and port and " " not in host)
 
 
-def page_url(settings: Settings, job: str) -> str | None:
-    if not settings.public_url:
-        return None
-    return f"{settings.public_url.strip().rstrip('/')}/#/jobs/{quote(job, safe='')}"
+def parse_url(text: str, variable: str) -> URL:
+    if not is_url(text):
+        raise SettingsError(
+            f"{variable} is not a URL: write it as http[s]://[USER:PASSWORD@]HOST[:PORT][/PATH], "
+            "with the password percent-encoded"
+        )
+    return URL(text.strip())
+
+
+def checked_public_url(settings: Settings) -> str | None:
+    """Alertmanager refuses a whole alert whose link is no URL, so no sink starts with one."""
+    if settings.public_url and not is_url(settings.public_url):
+        raise SettingsError("RANKWATCH_PUBLIC_URL is not a URL: write it as https://HOST[/PATH]")
+    return settings.public_url
+
+
+def page_url(public_url: str, job: str | None = None) -> str:
+    """Of a job, or else of all jobs."""
+    home = quote(public_url.strip().rstrip("/"), safe=":/%[]") + "/"
+    return home if job is None else f"{home}#/jobs/{quote(job, safe='', errors='replace')}"
+
+
+def retry_after_s(headers: Mapping[str, object]) -> int:
+    value = next((str(v).strip() for k, v in headers.items() if k.lower() == "retry-after"), "")
+    return min(int(value[:10]), _LONGEST_RETRY_AFTER_S) if value.isdecimal() else 0
 
 
 class Endpoint:
@@ -62,9 +79,7 @@ class Endpoint:
         if 200 <= status < 300:
             return Sent()
         if status in (408, 425, 429) or status >= 500:
-            wait = response.headers.get("Retry-After", "").strip()[:10]
-            seconds = min(int(wait), _LONGEST_RETRY_AFTER_S) if wait.isdecimal() else 0
-            return RetryAfter(f"HTTP {status}", seconds)
+            return RetryAfter(f"HTTP {status}", retry_after_s(response.headers))
         if status < 400:
             return Refused(f"HTTP {status}; set {self._variable} to where it redirects")
         what = "credentials for" if status in (401, 403) else "address in"

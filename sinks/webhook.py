@@ -7,7 +7,7 @@ from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks import layout
 from rankwatch.sinks.delivery import Outcome
-from rankwatch.sinks.endpoint import Endpoint, page_url, parse_url
+from rankwatch.sinks.endpoint import Endpoint, checked_public_url, page_url, parse_url
 
 VERSION = 1
 TIMEOUT_S = 10
@@ -29,7 +29,7 @@ class WebhookSink:
             raise SettingsError(
                 f"{_VARIABLE} holds credentials, and {_VARIABLE}_TOKEN is set: keep one of them"
             )
-        self._settings = settings
+        self._public_url = checked_public_url(settings)
         self._endpoint = Endpoint(url, _VARIABLE, TIMEOUT_S)
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
@@ -42,7 +42,7 @@ class WebhookSink:
             "id": key,
             "event": change.event,
             "revision": change.revision,
-            "url": page_url(self._settings, incident.job),
+            "url": page_url(self._public_url, incident.job) if self._public_url else None,
             "incident": incident,
         }
         headers = {**self._headers, "Idempotency-Key": key}

@@ -6,8 +6,8 @@ Whatever comes from a trace or a user is escaped `plain_text`, so it cannot form
 import html
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote
 
+from rankwatch.sinks.endpoint import page_url
 from rankwatch.text import printable
 
 Block = dict[str, Any]
@@ -55,10 +55,9 @@ def link(public_url: str | None, job: str | None = None) -> list[Block]:
     """To the page of a job, or else of all jobs."""
     if not public_url:
         return []
-    home = quote(public_url.strip().rstrip("/"), safe=":/%[]") + "/"
-    url = f"{home}#/jobs/{quote(job or '', safe='', errors='replace')}"
+    url = page_url(public_url, job)
     if job is None or len(url) > _URL_CHARS:
-        return [_markup(f"<{home}|Open rankwatch>")]
+        return [_markup(f"<{page_url(public_url)}|Open rankwatch>")]
     return [_markup(f"<{url}|Open the job in rankwatch>")]
 
 

@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings, SlackRoute
+from rankwatch.sinks.endpoint import checked_public_url, is_url
 from rankwatch.sinks.silences import matches
 
 _MOST_MENTIONS = 20
@@ -44,8 +44,8 @@ def routes(settings: Settings) -> list[Route]:
         found.append(_default(settings, "slack", "*", patterns, None))
     if bot_token(settings) and not found:
         raise SettingsError("RANKWATCH_SLACK_TOKEN has no channel: set RANKWATCH_SLACK_CHANNEL")
-    if found and settings.public_url and not _is_url(_clean(settings.public_url)):
-        raise SettingsError("RANKWATCH_PUBLIC_URL is not a URL: write it as https://HOST[/PATH]")
+    if found:
+        checked_public_url(settings)
     return found
 
 
@@ -56,7 +56,7 @@ def bot_token(settings: Settings) -> str:
             "RANKWATCH_SLACK_TOKEN is not a token: copy the Bot User OAuth Token (xoxb-…) from "
             "the Slack app's OAuth & Permissions page"
         )
-    if token and not _is_url(settings.slack_api_url):
+    if token and not is_url(settings.slack_api_url):
         raise SettingsError("RANKWATCH_SLACK_API_URL is not a URL: unset it to use Slack's own")
     return token
 
@@ -91,7 +91,7 @@ def _default(
 def _checked(route: Route, settings: Settings, channel_setting: str) -> Route:
     if route.channel and not bot_token(settings):
         raise SettingsError(f"{channel_setting} needs a bot token: set RANKWATCH_SLACK_TOKEN")
-    if not route.channel and not _is_url(route.webhook):
+    if not route.channel and not is_url(route.webhook):
         raise SettingsError(
             f"{route.webhook_setting} is not a URL: copy it whole from the Slack app's "
             "Incoming Webhooks page"
@@ -121,11 +121,3 @@ def _spell_mention(word: str, where: str) -> str:
 def _clean(value: str | None) -> str:
     """A secret made from a file often ends in a newline."""
     return (value or "").strip()
-
-
-def _is_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

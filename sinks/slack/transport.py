@@ -13,11 +13,11 @@ from slack_sdk.web.async_slack_response import AsyncSlackResponse
 from slack_sdk.webhook.async_client import AsyncWebhookClient
 
 from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
+from rankwatch.sinks.endpoint import retry_after_s
 from rankwatch.sinks.slack.blocks import Payload
 
 TIMEOUT_S = 10
 
-_LONGEST_RETRY_AFTER_S = 3600
 _ERROR_CODE = re.compile(r"[a-z_]{1,60}")
 _PASSING = {
     "ratelimited",
@@ -112,17 +112,12 @@ async def _attempt(request: Callable[[Payload], Awaitable[Answer]], payload: Pay
 def _failure(status: int, code: str, headers: Mapping[str, Any], remedy: str) -> Answer:
     reason = code if status == 200 and code else f"HTTP {status} {code}".rstrip()
     if status in (408, 429) or status >= 500 or code in _PASSING:
-        return Answer(RetryAfter(reason, _retry_after_s(headers)), code)
+        return Answer(RetryAfter(reason, retry_after_s(headers)), code)
     return Answer(Refused(f"{reason}; {remedy}"), code)
 
 
 def _code(text: object) -> str:
     return text if isinstance(text, str) and _ERROR_CODE.fullmatch(text) else ""
-
-
-def _retry_after_s(headers: Mapping[str, Any]) -> int:
-    value = next((str(v).strip() for k, v in headers.items() if k.lower() == "retry-after"), "")
-    return min(int(value[:10]), _LONGEST_RETRY_AFTER_S) if value.isdecimal() else 0
 
 
 def _silent() -> logging.Logger:

@@ -219,3 +219,10 @@ def test_a_malformed_webhook_is_refused_without_quoting_it(url):
     with pytest.raises(SettingsError, match="RANKWATCH_SLACK_WEBHOOK") as caught:
         notifier.configured_sinks(embedded(), Settings(slack_webhook=url))
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("sink", ["slack_webhook", "alertmanager", "webhook"])
+def test_no_sink_starts_with_a_link_that_is_no_url(sink):
+    settings = Settings(public_url="rankwatch.example", **{sink: "http://127.0.0.1:1"})
+    with pytest.raises(SettingsError, match="RANKWATCH_PUBLIC_URL"):
+        notifier.configured_sinks(embedded(), settings)
