@@ -10,13 +10,18 @@ from redis.asyncio import Redis
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks import layout
-from rankwatch.sinks.brief import Brief, brief
+from rankwatch.sinks.brief import Brief
 from rankwatch.sinks.connection import service_errors
 from rankwatch.sinks.history import Column, History
 from rankwatch.sinks.layout import DeliveryError, WorkerHealth
 from rankwatch.status import JOB_STATES, JobStatus, RankStatus
+from rankwatch.units import SECOND
 
 T = TypeVar("T")
+
+ENDED_STATES = ("failed", "stopped", "finished")
+STALE_AFTER_NS = 60 * SECOND
+"""With every worker dead, Redis goes on saying `running`. Only the age of a job tells."""
 
 # Members of a sorted set do not expire. Workers remove them as they publish, but there may be no
 # worker left. `pcall` lets a reader without the right to write go on.
@@ -96,10 +101,7 @@ class Queries:
 
     async def brief(self, name: str) -> Brief | None:
         key = self._keys.job(name)
-        if stored := _value(key, await self._read(key, ["v", "brief"]), Brief):
-            return stored
-        job = await self.job(name)
-        return brief(job) if job else None
+        return _value(key, await self._read(key, ["v", "brief"]), Brief)
 
     async def exists(self, name: str) -> bool:
         with service_errors(self._client):
@@ -107,7 +109,11 @@ class Queries:
 
     async def history(self, name: str) -> History:
         """Oldest column first. Empty for an unknown job."""
-        key = self._keys.history_stem + layout.job_id(name)
+        job, key = self._keys.job(name), self._keys.history_stem + layout.job_id(name)
+        (version,) = await self._read(job, ["v"])  # One script writes both.
+        if version is None:
+            return History([])
+        layout.check_version(version, job)
         with service_errors(self._client):
             rows: Any = await self._client.lrange(key, 0, -1)
         return History(columns=[layout.decode(row, Column, key) for row in rows])
@@ -166,11 +172,7 @@ class Queries:
         """By rank, with unknown ranks last. Empty for an unknown job."""
         _check_range(offset, limit)
         key, size = self._keys.job(name), layout.RANKS_PER_PAGE
-        version, count = await self._read(key, ["v", "rank_count"])
-        if count is None:
-            return Page([], 0)
-        layout.check_version(version, key)
-        total = layout.decode(count, int, key)
+        total = _value(key, await self._read(key, ["v", "rank_count"]), int) or 0
         end = min(offset + limit, total)
         if offset >= end:
             return Page([], total)
@@ -183,11 +185,8 @@ class Queries:
         """Culprits first, then those most worth a look; at most MAX_NOTABLE_RANKS."""
         _check_range(0, limit)
         key = self._keys.job(name)
-        version, notable = await self._read(key, ["v", "notable"])
-        if notable is None:
-            return []
-        layout.check_version(version, key)
-        return layout.decode(notable, list[RankStatus], key)[:limit]
+        notable = _value(key, await self._read(key, ["v", "notable"]), list[RankStatus])
+        return (notable or [])[:limit]
 
     async def delivery_errors(self) -> list[DeliveryError]:
         """The notifications last given up, newest first."""
@@ -206,8 +205,6 @@ class Queries:
             )
         keys = [self._keys.job_stem + job_id.decode() for job_id in ids]
         jobs = await self._read_all(keys, field, JobStatus)
-        if len(jobs) < len(keys) and field != "status":
-            jobs = await self._read_all(keys, "status", JobStatus)  # An older worker wrote some.
         return JobPage(jobs, total, dict(zip(JOB_STATES, counts, strict=True)))
 
     async def _read(self, key: str, fields: list[str]) -> Any:

@@ -1,12 +1,10 @@
 """The workers' side of Redis: fenced snapshots, the outbox, and the state that `status` shows."""
 
-import heapq
 import logging
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
 from redis.asyncio import Redis
 
 from rankwatch.errors import SettingsError
@@ -14,18 +12,16 @@ from rankwatch.incidents import Change, Incident
 from rankwatch.ports import FencedError
 from rankwatch.settings import Settings
 from rankwatch.sinks import history, layout, store_lua
-from rankwatch.sinks.brief import brief, headline
+from rankwatch.sinks.brief import brief, headline, notable
 from rankwatch.sinks.connection import service_errors
 from rankwatch.sinks.orphans import Orphans, unwatched
-from rankwatch.status import JOB_STATES, JobReport, RankStatus
+from rankwatch.status import JOB_STATES, JobReport
 
 log = logging.getLogger(__name__)
 
 Argument = bytes | str | int
 
 _JOBS_PER_CALL = 100  # Redis serves nobody else while a script runs.
-_MOST_NOTABLE_FIRST = ("culprit", "failed", "unobserved", "waiting", "exited", "starting")
-_NOTABILITY = {state: place for place, state in enumerate(_MOST_NOTABLE_FIRST)}
 _URGENCY = {state: place for place, state in enumerate(JOB_STATES)}
 
 
@@ -135,6 +131,7 @@ class RedisLease:
         self._store = store
         self._key = key
         self._epoch = epoch
+        self._told_of_eviction = False
         self.snapshot = snapshot
         self.next_offset = next_offset
 
@@ -185,7 +182,7 @@ class RedisLease:
 
     async def _record(self, news: Sequence[list[Argument]]) -> None:
         keys = self._store.keys
-        await self._store.write(
+        evicted = await self._store.write(
             store_lua.RECORD,
             self._key,
             self._epoch,
@@ -195,6 +192,13 @@ class RedisLease:
                 *(part for row in news for part in row),
             ],
         )
+        if evicted and not self._told_of_eviction:  # A full list stays full.
+            self._told_of_eviction = True
+            log.warning(
+                "Redis lists %d incidents: the oldest now make room, and no longer count against "
+                "their hosts",
+                layout.MAX_STORED_INCIDENTS,
+            )
 
     async def _publish_jobs(
         self, reports: Sequence[JobReport], sampled: Sequence[bytes | None]
@@ -225,7 +229,7 @@ def _column(report: JobReport, sampled_ns: bytes | None) -> tuple[bytes, int]:
     # A new owner's clock may be behind the last one's.
     if sampled_ns and sampled_ns.isdigit() and abs(now_ns - int(sampled_ns)) < history.COLUMN_NS:
         return b"", int(sampled_ns)
-    return msgspec.json.encode(history.sample(report)), now_ns
+    return layout.encode(history.sample(report)), now_ns
 
 
 def _closed(orphan: Incident) -> Incident:
@@ -259,15 +263,11 @@ def _fields(report: JobReport) -> dict[str, Argument]:
             if i.is_open
         ),
         "rank_count": len(ranks),
-        "notable": layout.encode(heapq.nsmallest(layout.MAX_NOTABLE_RANKS, ranks, key=_notability)),
+        "notable": layout.encode(notable(ranks, layout.MAX_NOTABLE_RANKS)),
     }
     for page, first in enumerate(range(0, len(ranks), layout.RANKS_PER_PAGE)):
         fields[layout.rank_page(page)] = layout.encode(ranks[first : first + layout.RANKS_PER_PAGE])
     return fields
-
-
-def _notability(row: RankStatus) -> tuple[int, float]:
-    return _NOTABILITY.get(row.state, len(_NOTABILITY)), -(row.excess or 0.0)
 
 
 def _counted_pairs(pairs: dict[str, Any]) -> list[Argument]:

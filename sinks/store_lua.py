@@ -83,7 +83,8 @@ return forget(redis.call('ZRANGE', expiry, 0, digits(excess - 1)))
 """
 
 # `blame` remembers whom an incident was counted against, as `END JOB HOST...`, so that the count
-# can be taken back when the incident names other hosts, or is forgotten.
+# can be taken back when the incident names other hosts, or is forgotten. Returns how many
+# incidents were evicted before their time.
 RECORD = """
 local incidents, expiry, blame, hosts = KEYS[3], KEYS[4], KEYS[5], KEYS[6]
 local stem, host_stem, most_incidents = take(), take(), take()
@@ -134,8 +135,9 @@ if written > 0 then
     for place = 3, 6 do redis.call('PEXPIREAT', KEYS[place], deadline) end
 end
 local excess = redis.call('ZCARD', incidents) - most_incidents
-if excess > 0 then forget(redis.call('ZRANGE', incidents, 0, digits(excess - 1))) end
-return 0
+if excess <= 0 then return 0 end
+forget(redis.call('ZRANGE', incidents, 0, digits(excess - 1)))
+return excess
 """
 
 # The worker seen last stays however long ago that was, so that readers can tell how long.

@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.alert_log import AlertRecord, recent_alerts
-from rankwatch.sinks.history import History
+from rankwatch.sinks.history import Column
 from rankwatch.sinks.queries import Culprit, Queries
 from rankwatch.sinks.silences import Silence, Silences
 from rankwatch.sinks.web.replies import RefusedError, Reply
@@ -26,6 +26,10 @@ class Jobs(Reply, kw_only=True):
 class Ranks(Reply, kw_only=True):
     ranks: list[RankStatus]
     total: int
+
+
+class Columns(Reply, kw_only=True):
+    columns: list[Column]
 
 
 class Incidents(Reply, kw_only=True):
@@ -106,10 +110,10 @@ class Api:
         page = await self._queries.ranks(job, offset, limit)
         return Ranks(ranks=page.items, total=page.total)
 
-    async def history(self, job: str) -> History:
+    async def history(self, job: str) -> Columns:
         """The recent states of a job's ranks, oldest first."""
         await self._require(job)
-        return await self._queries.history(job)
+        return Columns(columns=(await self._queries.history(job)).columns)
 
     async def job_incidents(self, job: str, offset: int, limit: int) -> Incidents:
         """A job's incidents, newest first."""

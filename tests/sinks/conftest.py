@@ -6,6 +6,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect, embedded
 from rankwatch.sinks.queries import Queries
 from rankwatch.sinks.store import RedisStore
+from tests.support.alertmanager import Receiver
 
 
 class Installation:
@@ -17,6 +18,9 @@ class Installation:
         self.store = RedisStore(client, settings)
         self.queries = Queries(client, settings)
         self.keys = self.store.keys
+
+    async def publish(self, *reports):
+        await (await self.store.claim("detect", 0)).publish(reports)
 
     async def all_keys(self):
         return await self.client.keys(f"{self.settings.prefix}:*")
@@ -40,3 +44,9 @@ def on_redis(request, prefix):
         asyncio.run(main())
 
     return run
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver

@@ -27,12 +27,6 @@ def server():
         yield server
 
 
-@pytest.fixture
-def receiver():
-    with Receiver() as receiver:
-        yield receiver
-
-
 def sink_of(installation):
     return AlertmanagerSink(installation.client, installation.settings)
 
@@ -235,7 +229,7 @@ def test_a_silence_ends_an_alert_and_its_end_fires_it_as_it_then_stands(
             await until(lambda: not server.firing(prefix))
         moved = report(prefix)
         moved.status.incidents = [change(job=prefix, hosts=["node-2"]).incident]
-        await (await it.store.claim("detect", 0)).publish([moved])
+        await it.publish(moved)
 
         async def only_the_silence_is_kept():
             return [orjson.loads(record)["alerts"] for record in await stored(it)] == [[]]

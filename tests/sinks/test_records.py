@@ -18,24 +18,20 @@ def troubled(job, *incidents, **fields):
     return result
 
 
-async def publish(redis, *reports):
-    await (await redis.store.claim("detect", 0)).publish(reports)
-
-
 def test_incidents_of_all_jobs_come_newest_first_in_their_last_form(on_redis):
     async def scenario(redis):
         a = troubled("a", {"detected_ns": SECOND}, {"detected_ns": 3 * SECOND})
         b = troubled("b", {"detected_ns": 2 * SECOND})
-        await publish(redis, a, b)
+        await redis.publish(a, b)
         b.status.incidents[0].resolved_ns = 9 * SECOND
-        await publish(redis, b)
+        await redis.publish(b)
         expected = [a.status.incidents[1], b.status.incidents[0], a.status.incidents[0]]
         for offset, limit in [(0, 50), (1, 1), (0, 0), (10**12, 5)]:
             page = await redis.queries.incidents(offset, limit)
             assert page == Page(expected[offset : offset + limit], 3)
 
         await redis.wipe()
-        await publish(redis, b)
+        await redis.publish(b)
         assert await redis.queries.incidents() == Page(b.status.incidents, 1)
 
     on_redis(scenario)
@@ -48,13 +44,13 @@ def test_a_host_is_counted_once_per_incident_by_its_final_hosts_and_never_for_in
         b = troubled("", {"hosts": ["n2"]}, {"hosts": ["n2", odd], "severity": "info"})
         everyone = troubled("c", {"hosts": [f"n{n}" for n in range(100)]})
         for _ in range(3):
-            await publish(redis, a, b, everyone)
+            await redis.publish(a, b, everyone)
         assert await redis.queries.repeat_culprits() == [
             Culprit("n2", 2, 2, 7 * SECOND),
             Culprit(odd, 2, 1, 7 * SECOND),
         ]
         b.status.incidents[0].hosts = [odd]
-        await publish(redis, b)
+        await redis.publish(b)
         assert await redis.queries.repeat_culprits() == [Culprit(odd, 3, 2, 7 * SECOND)]
         for key in await redis.all_keys():
             assert await redis.client.pttl(key) > 0
@@ -62,14 +58,15 @@ def test_a_host_is_counted_once_per_incident_by_its_final_hosts_and_never_for_in
     on_redis(scenario)
 
 
-def test_forgotten_incidents_no_longer_count(on_redis, monkeypatch):
+def test_forgotten_incidents_no_longer_count(on_redis, monkeypatch, caplog):
     monkeypatch.setattr(layout, "MAX_STORED_INCIDENTS", 3)
 
     async def scenario(redis):
-        await publish(redis, *(troubled(f"j{n}", {"detected_ns": n * SECOND}) for n in range(5)))
+        await redis.publish(*(troubled(f"j{n}", {"detected_ns": n * SECOND}) for n in range(5)))
         assert [i.job for i in (await redis.queries.incidents()).items] == ["j4", "j3", "j2"]
+        assert "the oldest now make room" in caplog.text
         await redis.client.zadd(redis.keys.incident_expiry, {"j4:i-0": 1})
-        await publish(redis)
+        await redis.publish()
         assert await redis.queries.repeat_culprits() == [Culprit("node-1", 2, 2, 3 * SECOND)]
         assert len(await redis.client.keys(f"{redis.keys.incident_stem}*")) == 2
 
@@ -83,7 +80,7 @@ def test_history_gains_a_column_per_interval_whoever_publishes(on_redis, monkeyp
         job = report()
         for half in range(10):
             job.status.updated_ns = half * history.COLUMN_NS // 2
-            await publish(redis, job)
+            await redis.publish(job)
         columns = (await redis.queries.history("llama-70b")).columns
         assert [column.time_ns / history.COLUMN_NS for column in columns] == [2, 3, 4]
         assert columns[-1] == replace(history.sample(job), time_ns=columns[-1].time_ns)
@@ -99,7 +96,7 @@ def test_what_status_reads_does_not_grow_with_the_job(on_redis):
             "hosts": [f"node-{n}" for n in range(world // 8)],
             "chain": [Wait(waiting, "all_reduce #7", [0])] * (world // 1024 + 1),
         }
-        await publish(redis, troubled("a", hang))
+        await redis.publish(troubled("a", hang))
         fields = await redis.client.hmget(redis.keys.job("a"), ["brief", "headline"])
         return sum(map(len, fields))
 
@@ -111,10 +108,6 @@ def test_what_status_reads_does_not_grow_with_the_job(on_redis):
             "... 9 more links ...",
         ]
         assert brief.status.incidents[0].hosts[-1] == "node-7 and 2,040 more"
-
-        await redis.client.hdel(redis.keys.job("a"), "brief", "headline")  # An older worker.
-        assert await redis.queries.brief("a") == brief
-        assert [job.job for job in (await redis.queries.headlines()).items] == ["a"]
 
     on_redis(scenario)
 
@@ -138,8 +131,8 @@ def test_a_worker_that_stops_reporting_is_no_longer_alive(on_redis):
 def test_an_open_incident_that_its_job_no_longer_holds_is_closed(on_redis):
     async def scenario(redis):
         over = {"resolved_ns": 9 * SECOND, "outcome": "recovered"}
-        await publish(redis, troubled("a", {}, over), troubled("b", {}))
-        await publish(redis, report("a"))
+        await redis.publish(troubled("a", {}, over), troubled("b", {}))
+        await redis.publish(report("a"))
         found = {(i.job, i.id): i for i in (await redis.queries.incidents()).items}
         assert {name: (i.is_open, i.outcome) for name, i in found.items()} == {
             ("a", "i-0"): (False, "unwatched"),
@@ -152,13 +145,13 @@ def test_an_open_incident_that_its_job_no_longer_holds_is_closed(on_redis):
 
 def test_a_fault_that_comes_again_under_a_new_id_counts_once(on_redis):
     async def scenario(redis):
-        await publish(redis, troubled("a", {"id": "first"}))
-        await publish(redis, report("a"))
+        await redis.publish(troubled("a", {"id": "first"}))
+        await redis.publish(report("a"))
         crash = {"kind": "crash", "resolved_ns": 9 * SECOND, "outcome": "restarted"}
         for again in ({"id": "second"}, {"id": "third"} | crash, {"id": "fourth"} | crash):
-            await publish(redis, troubled("a", again))
+            await redis.publish(troubled("a", again))
             assert await redis.queries.repeat_culprits() == []
-        await publish(redis, troubled("a", {"id": "another", "started_ns": 20 * SECOND}))
+        await redis.publish(troubled("a", {"id": "another", "started_ns": 20 * SECOND}))
         assert [culprit.incidents for culprit in await redis.queries.repeat_culprits()] == [2]
 
     on_redis(scenario)

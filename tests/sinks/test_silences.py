@@ -27,7 +27,7 @@ def test_what_is_still_open_is_announced_when_the_silence_ends_as_it_then_stands
             assert [r.outcome for r in await logged(redis, 5)] == ["silenced"] * 4 + ["sent"]
         now = report()
         now.status.incidents = [step("escalate", 2, gpu_seconds_lost=900.0).incident]
-        await (await redis.store.claim("detect", 0)).publish([now])
+        await redis.publish(now)
         async with workers(redis, 2, [sink]):
             await quiet.add("llama-*", 0.3)
             await logged(redis, 6)

@@ -9,13 +9,6 @@ from rankwatch.sinks import webhook
 from rankwatch.sinks.delivery import Refused, RetryAfter, Sent
 from rankwatch.sinks.webhook import WebhookSink
 from tests.sinks.samples import change
-from tests.support.alertmanager import Receiver
-
-
-@pytest.fixture
-def receiver():
-    with Receiver() as receiver:
-        yield receiver
 
 
 def send(what, **settings):

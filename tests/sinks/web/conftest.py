@@ -1,5 +1,4 @@
 import asyncio
-from dataclasses import dataclass
 from urllib.parse import quote
 
 import aiohttp
@@ -8,23 +7,14 @@ from yarl import URL
 
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
-from rankwatch.sinks.store import RedisStore
 from rankwatch.sinks.web.server import listening
+from tests.sinks.conftest import Installation
 
 
-@dataclass
-class Site:
-    url: str
-    session: aiohttp.ClientSession
-    client: object
-    settings: Settings
-
-    @property
-    def store(self):
-        return RedisStore(self.client, self.settings)
-
-    async def publish(self, *reports):
-        await (await self.store.claim("detect", 0)).publish(reports)
+class Site(Installation):
+    def __init__(self, url, session, client, settings):
+        super().__init__(client, settings)
+        self.url, self.session = url, session
 
     async def ask(self, path, job="", method="GET", **options):
         """The response, with its body read. `job` fills `{job}` in the path."""

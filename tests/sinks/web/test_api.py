@@ -123,6 +123,7 @@ def test_replies_keep_the_schemas_of_the_openapi_document(on_site):
             responses = item["get"]["responses"]
             body = await site.json(path, "llama")
             assert [] not in [body.get(key) for key in body if key in path or key == "columns"]
+            assert body.get("v") == (None if path.endswith("{job}") else 1)
             validate(body, responses["200"])
             with pytest.raises(jsonschema.ValidationError):
                 validate(dict(list(body.items())[:-1]), responses["200"])
