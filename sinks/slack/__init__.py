@@ -1,1 +1,1 @@
-"""Alerts to Slack: by bot token or incoming webhook, routed by job."""
+"""Slack: alerts by bot token or incoming webhook, routed by job, and the slash command."""

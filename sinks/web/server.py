@@ -13,7 +13,7 @@ from redis.asyncio import Redis
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.slash import answer_command
+from rankwatch.sinks.slack.slash import answer_command
 from rankwatch.sinks.web import guards, metrics, openapi
 from rankwatch.sinks.web.address import DEFAULT_LISTEN, Address
 from rankwatch.sinks.web.api import ROUTES, Api, Route

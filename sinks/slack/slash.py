@@ -12,11 +12,11 @@ from slack_sdk.signature import SignatureVerifier
 
 from rankwatch.errors import RankwatchError
 from rankwatch.settings import Settings
-from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.queries import ENDED_STATES, STALE_AFTER_NS, Queries
 from rankwatch.sinks.slack import blocks, message
 from rankwatch.sinks.slack.blocks import Block, Payload
-from rankwatch.status import JobStatus
-from rankwatch.units import SECOND, counted, duration
+from rankwatch.status import STATUS_VERSION, JobStatus
+from rankwatch.units import counted, duration
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,6 @@ DEADLINE_S = 2.5
 
 _LISTED_JOBS = 15
 _LISTED_INCIDENTS = 5
-_STALE_AFTER_NS = 60 * SECOND
-_ENDED = ("finished", "stopped", "failed")
 
 
 async def answer_command(
@@ -35,12 +33,12 @@ async def answer_command(
     """The HTTP status and JSON body for a request, whose `body` must be exactly as received."""
     secret = (settings.slack_signing_secret or "").strip()
     if not secret:
-        return 404, {"error": "the slash command is off: set RANKWATCH_SLACK_SIGNING_SECRET"}
+        return 404, _error("the slash command is off: set RANKWATCH_SLACK_SIGNING_SECRET")
     if not _is_signed(secret, headers, body):
-        return 401, {
-            "error": "the signature is wrong or over 5 minutes old: check "
+        return 401, _error(
+            "the signature is wrong or over 5 minutes old: check "
             "RANKWATCH_SLACK_SIGNING_SECRET and this host's clock"
-        }
+        )
     # Slack escapes what the user typed.
     name = html.unescape(parse_qs(body.decode()).get("text", [""])[0]).strip()
     try:
@@ -51,6 +49,10 @@ async def answer_command(
         # Slack shows the text only of a 200.
         answer = _answer("rankwatch cannot read its state from Redis: run `rankwatch doctor`.", [])
     return 200, {"response_type": "ephemeral", **answer}
+
+
+def _error(reason: str) -> Payload:
+    return {"v": STATUS_VERSION, "error": reason}
 
 
 def _is_signed(secret: str, headers: Mapping[str, str], body: bytes) -> bool:
@@ -67,7 +69,7 @@ def _is_signed(secret: str, headers: Mapping[str, str], body: bytes) -> bool:
 async def _look_up(queries: Queries, name: str, public_url: str | None) -> Payload:
     if name and (job := await queries.job(name)):
         return _one_job(job, public_url)
-    page = await queries.jobs(limit=_LISTED_JOBS)
+    page = await queries.headlines(limit=_LISTED_JOBS)
     lead = f"{counted(page.total, 'job')}, most urgent first." if page.total else "No jobs yet."
     if name:
         lead = f"No job is named {blocks.short(name)}. {lead}"
@@ -98,9 +100,8 @@ def _row(job: JobStatus) -> str:
 
 
 def _state(job: JobStatus) -> str:
-    """With every worker dead, Redis goes on saying `running`."""
     state, age_ns = job.state.replace("_", " "), time.time_ns() - job.updated_ns
-    if job.updated_ns and age_ns > _STALE_AFTER_NS and job.state not in _ENDED:
+    if job.updated_ns and age_ns > STALE_AFTER_NS and job.state not in ENDED_STATES:
         return f"{state} as of {duration(age_ns)} ago"
     return state
 

@@ -7,7 +7,7 @@ import pytest
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import embedded
 from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.slash import answer_command
+from rankwatch.sinks.slack.slash import answer_command
 from tests.sinks.samples import change, report
 from tests.support.slack import Message, refusal_of, signed
 
@@ -59,7 +59,7 @@ def test_it_lists_jobs_or_shows_one_and_pings_nobody(on_redis):
 )
 def test_a_wrong_stale_or_malformed_signature_is_refused(request_):
     status, body = answer(*request_())
-    assert (status, list(body)) == (401, ["error"])
+    assert (status, list(body)) == (401, ["v", "error"])
 
 
 def test_without_a_secret_it_is_off():
