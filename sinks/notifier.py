@@ -22,6 +22,9 @@ TEST_JOB = "rankwatch-test"
 
 _LONGEST_CHECK_WAIT_S = 5
 
+Problem = SettingsError | str | None
+"""A setting that would stop a worker, or why a sink takes no alerts."""
+
 
 def configured_sinks(client: Redis, settings: Settings) -> list[Sink]:
     """Raises SettingsError for a sink whose settings cannot work."""
@@ -53,15 +56,15 @@ async def run_notifiers(
 
 async def check_sinks(
     client: Redis, settings: Settings, send_test: bool
-) -> list[tuple[str, str | None]]:
+) -> list[tuple[str, Problem]]:
     """Each sink's name, and its problem if it has one. A test alert ignores silences and shadow."""
-    broken: list[tuple[str, str | None]] = []
+    broken: list[tuple[str, Problem]] = []
     sinks: list[Sink] = []
     for name, build in _builders(client, settings).items():
         try:
             sinks += build()
         except SettingsError as error:
-            broken.append((name, str(error)))
+            broken.append((name, error))
     problems = await asyncio.gather(*(_problem_of(sink, send_test) for sink in sinks))
     return broken + [(sink.name, problem) for sink, problem in zip(sinks, problems, strict=True)]
 

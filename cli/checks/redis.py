@@ -50,7 +50,7 @@ async def _inspect(client: Redis, settings: Settings, result: Result) -> None:
     add, keys = result.findings.append, layout.Keys(settings)
     with service_errors(client):
         await client.ping()
-        await client.eval(_WRITE, 1, f"{settings.prefix}:doctor")
+        await client.eval(_WRITE, 1, keys.doctor)
         add(Finding("redis", "ok", "reachable, and takes writes and scripts"))
         info = await _if_allowed(client.info())
         saving = await _if_allowed(client.config_get("save"))

@@ -2,8 +2,6 @@
 
 import asyncio
 
-from redis.asyncio import Redis
-
 from rankwatch.cli.checks.finding import Finding, failure
 from rankwatch.errors import RankwatchError, ServiceError, SettingsError
 from rankwatch.settings import Settings
@@ -17,19 +15,13 @@ async def look(settings: Settings, send_test: bool) -> list[Finding]:
     try:
         # A Redis of its own keeps a test out of the real state, and an outage out of the result.
         async with asyncio.timeout(_PATIENCE_S), embedded() as client:
-            wrong = _wrong_setting(client, settings)
             results = await notifier.check_sinks(client, settings, send_test)
     except TimeoutError:
         slow = ServiceError(f"no result in {_PATIENCE_S} s: check the network to the sinks")
         return [failure("alerts", slow)]
     except RankwatchError as error:
         return [failure("alerts", error)]
-    findings = [
-        failure(f"alerts.{name}", wrong)
-        if wrong and problem == str(wrong)
-        else _finding(name, problem, send_test)
-        for name, problem in results
-    ]
+    findings = [_finding(name, problem, send_test) for name, problem in results]
     if not findings:
         detail = "not configured, so nobody is told; see docs/alerts.md and docs/on-call.md"
         findings.append(Finding("alerts", "skipped", detail))
@@ -39,17 +31,10 @@ async def look(settings: Settings, send_test: bool) -> list[Finding]:
     return findings
 
 
-def _wrong_setting(client: Redis, settings: Settings) -> SettingsError | None:
-    """The error that would stop a worker, which is no outage and has its own exit code."""
-    try:
-        notifier.configured_sinks(client, settings)
-    except SettingsError as error:
-        return error
-    return None
-
-
-def _finding(name: str, problem: str | None, send_test: bool) -> Finding:
+def _finding(name: str, problem: notifier.Problem, send_test: bool) -> Finding:
     check = f"alerts.{name}"
+    if isinstance(problem, SettingsError):
+        return failure(check, problem)
     if problem:
         fix = "check this sink's settings, and that it can be reached from here"
         return Finding(check, "failed", problem, fix, ServiceError.exit_code)

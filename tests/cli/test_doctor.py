@@ -52,9 +52,10 @@ def test_a_wrong_setting_is_a_finding():
 
 
 def test_a_malformed_sink_is_a_wrong_setting_and_no_outage():
-    report = Report(alertmanager="no-scheme")
+    report = Report(alertmanager="no-scheme", webhook="no-scheme")
     assert report.code == 2
     assert report.says("alerts.alertmanager", "failed", "is not a URL")
+    assert report.says("alerts.webhook", "failed", "is not a URL")
 
 
 def test_every_outage_is_reported_without_its_secret(monkeypatch):

@@ -228,7 +228,7 @@ def test_checks_try_the_token_and_send_only_when_asked(slack):
 
     assert check(False) == {"slack": None}
     assert "invalid_auth; set RANKWATCH_SLACK_TOKEN" in check(False, slack_token="old")["slack"]
-    assert "set RANKWATCH_SLACK_CHANNEL" in check(False, slack_channel=None)["slack"]
+    assert "set RANKWATCH_SLACK_CHANNEL" in str(check(False, slack_channel=None)["slack"])
     assert slack.messages == []
     found = check(True, slack_routes=(SlackRoute("a", channel="#typo"),))
     assert found["slack"] is None and found["slack[a]"].startswith("channel_not_found")
