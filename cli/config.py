@@ -21,6 +21,11 @@ _TABLE_LISTS = {"slack_routes", "job_rules"}
 # Kubernetes sets these in every pod of a namespace that has a Service named rankwatch-something.
 _SERVICE_LINK = re.compile(r"(^|_)(service_host|service_port(_\w+)?|port(_\d+_\w+)?)$")
 
+redis_option = click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
+prefix_option = click.option(
+    "--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX]."
+)
+
 
 def load(**flags: object) -> Settings:
     """The settings of the running command. Flags that are None were not given."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-import orjson
 
 from rankwatch.cli import config, output
 from rankwatch.cli.checks import kafka, redis, sinks, traces
@@ -18,7 +17,6 @@ from rankwatch.settings import Settings
 from rankwatch.text import printable
 from rankwatch.units import counted
 
-_JSON_VERSION = 1
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}
 
 
@@ -82,5 +80,4 @@ def _print_json(findings: Sequence[Finding]) -> None:
         for f in findings
     ]
     healthy = not any(finding.exit_code for finding in findings)
-    document = {"v": _JSON_VERSION, "ok": healthy, "checks": checks}
-    sys.stdout.buffer.write(orjson.dumps(document) + b"\n")
+    output.print_document(ok=healthy, checks=checks)

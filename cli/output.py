@@ -15,10 +15,14 @@ from rankwatch.units import counted
 
 
 def print_json(jobs: Sequence[JobStatus]) -> None:
-    """One line of UTF-8, whatever the locale."""
-    document = {"v": STATUS_VERSION, "jobs": msgspec.to_builtins(jobs)}
+    print_document(jobs=jobs)
+
+
+def print_document(**keys: object) -> None:
+    """One line of UTF-8, whatever the locale, that begins with its version."""
+    document = {"v": STATUS_VERSION, **keys}
     try:
-        line = orjson.dumps(document)
+        line = orjson.dumps(document, default=msgspec.structs.asdict)
     except orjson.JSONEncodeError:
         # orjson refuses integers over 64 bits, which a total over thousands of ranks can reach.
         line = msgspec.json.encode(document)

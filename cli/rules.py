@@ -1,12 +1,10 @@
 """`rankwatch rules`: thresholds per job pattern, changed without a restart."""
 
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 import click
-import orjson
 
 from rankwatch.cli import config, output
 from rankwatch.errors import SettingsError
@@ -19,7 +17,6 @@ from rankwatch.text import printable
 
 T = TypeVar("T")
 
-_JSON_VERSION = 1
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -42,7 +39,7 @@ def list_patterns(as_json: bool) -> None:
     layers = _layers(config.load())
     if _wants_json(as_json):
         rows = [{"jobs": o.jobs, "source": source, "rules": o.values} for source, o in layers]
-        _print_json({"patterns": rows})
+        _print_json(patterns=rows)
     elif layers:
         rows_of_text = [(o.jobs, source, _spell(o.values)) for source, o in layers]
         _print_table([("JOBS", "SOURCE", "THRESHOLDS"), *rows_of_text])
@@ -80,7 +77,7 @@ def show(job: str, as_json: bool) -> None:
     layers = _layers(settings)
     values, sources = _trace(job, settings, layers)
     if _wants_json(as_json):
-        _print_json({"job": job, "rules": values, "sources": sources})
+        _print_json(job=job.encode(errors="replace").decode(), rules=values, sources=sources)
     else:
         _print_table([(key, _number(values[key]), sources[key]) for key in KEYS])
 
@@ -137,7 +134,9 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def _wants_json(as_json: bool) -> bool:
-    return as_json or bool((p := click.get_current_context().parent) and p.params["as_json"])
+    """The flag may come before the subcommand, or after it."""
+    group = click.get_current_context().parent
+    return as_json or bool(group and group.params["as_json"])
 
 
 def _number(value: float) -> str:
@@ -160,6 +159,6 @@ def _print_table(rows: Sequence[tuple[str, str, str]]) -> None:
             click.echo(f"{row[0]:<{first}}  {row[1]:<{second}}  {row[2]}")
 
 
-def _print_json(document: Mapping[str, object]) -> None:
+def _print_json(**keys: object) -> None:
     with output.reader_may_leave():
-        sys.stdout.buffer.write(orjson.dumps({"v": _JSON_VERSION, **document}) + b"\n")
+        output.print_document(**keys)

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
     metavar="HOST:PORT",
     help=f"Where to listen [RANKWATCH_LISTEN].  [default: {DEFAULT_LISTEN}]",
 )
-@click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
-@click.option("--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX].")
+@config.redis_option
+@config.prefix_option
 def command(listen: str | None, redis: str | None, prefix: str | None) -> None:
     """Serve the live page at /, the JSON API under /api/v1, and /metrics.
 
@@ -34,8 +34,7 @@ def command(listen: str | None, redis: str | None, prefix: str | None) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    client = connect(settings)
-    try:
+    async with connect(settings) as client:
         try:
             await Queries(client, settings).ping()
         except RefusedError:
@@ -43,5 +42,3 @@ async def _serve(settings: Settings) -> None:
         except ServiceError as error:
             log.warning("%s; answering 503 until then", error)
         await serve(client, settings)
-    finally:
-        await client.aclose()

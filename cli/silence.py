@@ -6,8 +6,6 @@ import time
 from datetime import UTC, datetime
 
 import click
-import msgspec
-import orjson
 
 from rankwatch.cli import config, output
 from rankwatch.errors import RankwatchError
@@ -16,7 +14,6 @@ from rankwatch.sinks.alert_log import MAX_RECORDS, recent_alerts
 from rankwatch.sinks.connection import connect
 from rankwatch.sinks.queries import Queries
 from rankwatch.sinks.silences import Silence, Silences, matches
-from rankwatch.status import STATUS_VERSION
 from rankwatch.text import printable
 from rankwatch.units import SECOND, duration
 
@@ -32,8 +29,8 @@ _PART = re.compile(r"(\d+(?:\.\d+)?)([smhdw])")
 @click.option("--list", "listing", is_flag=True, help="List the silences; the default without JOB.")
 @click.option("--log", is_flag=True, help="Show what was sent, silenced or kept in shadow mode.")
 @click.option("--json", "as_json", is_flag=True, help="Print the silences, or the log, as JSON.")
-@click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
-@click.option("--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX].")
+@config.redis_option
+@config.prefix_option
 @output.interruptible()
 def command(
     job: str | None,
@@ -74,7 +71,7 @@ async def _show_log(settings: Settings, jobs: str, as_json: bool) -> None:
         records = await recent_alerts(client, settings, MAX_RECORDS)
     records = [record for record in records if matches(jobs, record.job)]
     if as_json:
-        click.echo(orjson.dumps({"v": STATUS_VERSION, "alerts": msgspec.to_builtins(records)}))
+        output.print_document(alerts=records)
         return
     lines = [
         f"{_utc(r.at_ns)}  {r.outcome:8}  {r.event:8}  {r.sink}  {r.job}: {r.summary}"
@@ -94,11 +91,10 @@ async def _run(
             lines = [await _lift(silences, job)]
         else:
             lines = [f"Silenced {_describe(await silences.add(job, seconds, reason))}"]
-            if not set(job) & set("*?[") and not await Queries(client, settings).job(job):
+            if not set(job) & set("*?[") and not await Queries(client, settings).exists(job):
                 output.note(f"no job is named {job} yet: `rankwatch status` lists them")
         if as_json:
-            active = msgspec.to_builtins(await silences.active())
-            click.echo(orjson.dumps({"v": STATUS_VERSION, "silences": active}))
+            output.print_document(silences=await silences.active())
         else:
             click.echo("\n".join(map(printable, lines)))
 

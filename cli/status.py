@@ -2,7 +2,6 @@
 
 import asyncio
 import difflib
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +18,10 @@ from rankwatch.sinks.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.brief import Brief
 from rankwatch.sinks.connection import connect
 from rankwatch.sinks.layout import DeliveryError
-from rankwatch.sinks.queries import Culprit, JobPage, Queries
+from rankwatch.sinks.queries import ENDED_STATES, STALE_AFTER_NS, Culprit, JobPage, Queries
 from rankwatch.sinks.silences import Silence, Silences
-from rankwatch.status import STATUS_VERSION, JobStatus, RankStatus
-from rankwatch.units import counted, duration, to_ns
+from rankwatch.status import JobStatus, RankStatus
+from rankwatch.units import counted, duration
 
 _LISTED_JOBS = 20
 _HOSTS_BELOW_JOBS = 5
@@ -31,8 +30,6 @@ _SEARCHED_ALERTS = 100
 _SEARCHED_NAMES = 2000
 _PAGE = 200
 _REFRESH_S = 1
-_STALE_AFTER_NS = to_ns(60)
-_ENDED = ("finished", "stopped", "failed")
 
 
 @click.command("status")
@@ -47,8 +44,8 @@ _ENDED = ("finished", "stopped", "failed")
     help=f"List only the N most urgent jobs or hosts.  [default: {_LISTED_JOBS} jobs, or all with "
     f"--json; {_LISTED_HOSTS} hosts]",
 )
-@click.option("--redis", metavar="URL", help="The workers' Redis [RANKWATCH_REDIS].")
-@click.option("--prefix", metavar="NAME", help="The workers' key prefix [RANKWATCH_PREFIX].")
+@config.redis_option
+@config.prefix_option
 @output.interruptible()
 def command(
     job: str | None,
@@ -93,8 +90,7 @@ class _Answer:
 
 
 async def _run(question: _Question, watch: bool) -> None:
-    client = connect(question.settings)
-    try:
+    async with connect(question.settings) as client:
         answer = await _ask(client, question)
         if watch:
             await _follow(client, question, answer)
@@ -104,8 +100,6 @@ async def _run(question: _Question, watch: bool) -> None:
         _print(question, answer)
         for note in _notes(answer):
             output.note(note)
-    finally:
-        await client.aclose()
 
 
 async def _follow(client: Redis, question: _Question, answer: _Answer) -> None:
@@ -183,11 +177,10 @@ async def _list(
 def _print(question: _Question, answer: _Answer) -> None:
     if not question.as_json:
         _print_for_people(question, answer)
-        return
-    document: dict[str, object] = {"hosts": answer.hosts}
-    if not question.hosts:
-        document = {"jobs": answer.jobs, **document, "silences": answer.silences}
-    sys.stdout.buffer.write(layout.encode({"v": STATUS_VERSION, **document}) + b"\n")
+    elif question.hosts:
+        output.print_document(hosts=answer.hosts)
+    else:
+        output.print_document(jobs=answer.jobs, hosts=answer.hosts, silences=answer.silences)
 
 
 def _print_for_people(question: _Question, answer: _Answer) -> None:
@@ -222,8 +215,7 @@ def _notes(answer: _Answer) -> Iterator[str]:
 
 
 def _stale(jobs: Sequence[JobStatus]) -> Iterator[str]:
-    """With every worker dead, Redis goes on saying `running`."""
-    updates = [job.updated_ns for job in jobs if job.state not in _ENDED and job.updated_ns]
+    updates = [job.updated_ns for job in jobs if job.state not in ENDED_STATES and job.updated_ns]
     age_ns = time.time_ns() - max(updates) if updates else 0
-    if age_ns > _STALE_AFTER_NS:
+    if age_ns > STALE_AFTER_NS:
         yield f"this state is {duration(age_ns)} old: check that a worker is running"

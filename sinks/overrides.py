@@ -36,7 +36,7 @@ class Overrides:
     def __init__(self, client: Redis, settings: Settings) -> None:
         self._client = client
         self._settings = settings
-        self._key = f"{settings.prefix}:rules"
+        self._key = layout.Keys(settings).rules
         self._fields: dict[bytes, bytes] = {}
         self.book = RuleBook(settings, settings.overrides)
         self.stored: list[Override] = []
@@ -143,7 +143,10 @@ class Overrides:
 
 
 def _field(pattern: str) -> bytes:
-    return pattern.encode(errors="replace")
+    try:
+        return pattern.encode()
+    except UnicodeEncodeError:  # Replaced by `?`, such a byte would match any character.
+        raise SettingsError("the pattern is not UTF-8: retype it") from None
 
 
 def _checked(pattern: str, values: Mapping[str, object]) -> Override:

@@ -49,6 +49,7 @@ def test_show_says_where_each_value_comes_from(rules, monkeypatch):
 
 def test_a_pattern_stays_text(rules):
     assert "\x1b" not in rules("set", "\x1b[2J*", "silence_s=1") + rules()
+    assert rules("show", "a\udcff", "--json")["job"] == "a?"
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def test_a_pattern_stays_text(rules):
         (("set", "*", "kafka=x"), "unknown threshold kafka"),
         (("set", "a.txt", "b.txt"), "quote the pattern"),
         (("set", "", "silence_s=1"), "pattern of 1 to"),
+        (("set", "\udcff*", "silence_s=1"), "not UTF-8"),
         (("unset", "*"), "nothing is set"),
         (("unset", "*", "silence_s"), "is not set"),
     ],
