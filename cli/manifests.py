@@ -61,6 +61,7 @@ class Document:
 
     def __init__(self, text: str, first_line: int, source: str) -> None:
         self._text, self._first_line = text, first_line
+        self._where = f"{source}:{first_line}"
         self._changed = False
         self._visits = 0
         self._preamble = match[0] if (match := _PREAMBLE.match(text)) else ""
@@ -99,7 +100,10 @@ class Document:
     def _find(self, node: Any, seen: set[int]) -> Iterator[Pod]:
         self._visits += 1
         if self._visits > _MAX_NODES:
-            raise ValueError
+            raise InputError(
+                f"{self._where}: the document has over {_MAX_NODES:,} nodes, with its aliases "
+                "spelled out: split it"
+            )
         if isinstance(node, list):
             for item in node:
                 yield from self._find(item, seen)

@@ -7,6 +7,7 @@ import orjson
 import pytest
 from ruamel.yaml import YAML
 
+from rankwatch.cli import manifests
 from rankwatch.cli.config import resolve
 from rankwatch.errors import RankwatchError
 from rankwatch.producers.identity import identity_of
@@ -245,3 +246,9 @@ def test_credentials_stay_out_of_the_manifest(monkeypatch):
 def test_bad_input_is_refused_with_cause_and_remedy(manifest, flags, message):
     with pytest.raises(RankwatchError, match=message):
         run_inject(manifest, *flags)
+
+
+def test_a_document_that_aliases_make_huge_is_refused_as_such(monkeypatch):
+    monkeypatch.setattr(manifests, "_MAX_NODES", 20)
+    with pytest.raises(RankwatchError, match="input:1: the document has over 20 nodes"):
+        run_inject("a: &a [1, 2, 3, 4]\nb: [*a, *a, *a, *a]")
