@@ -54,7 +54,7 @@ async def watch(
         observers = Observers(on_change, on_reports)
         sinks = configured_sinks(private, settings)
         names = [sink.name for sink in sinks]
-        handover = Handover(private, client, settings, names, _identity(paths, settings))
+        handover = Handover(private, client, settings, names, paths)
         store = _GuestStore(alerts, shown, handover)
         agents = LocalAgents(settings, store, observers, overrides.rules_for)
         tailer = Tailer(paths, identity=identity_of(settings, os.environ))
@@ -70,12 +70,6 @@ async def watch(
             handover.run(),
             overrides.refresh_forever(),
         )
-
-
-def _identity(paths: Sequence[Path], settings: Settings) -> object:
-    """What a restarted `watch` has in common with the one before."""
-    inputs = sorted([*map(os.path.abspath, paths), *settings.scrape_urls])
-    return inputs, settings.job, settings.node
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

@@ -7,10 +7,12 @@ configured Redis, for the next run on the same input.
 import asyncio
 import hashlib
 import logging
+import os
 import time
 import uuid
 from collections.abc import Awaitable, Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -24,7 +26,7 @@ from rankwatch.sinks import layout
 from rankwatch.sinks.connection import service_errors
 from rankwatch.sinks.ledger import Ledger
 from rankwatch.sinks.orphans import unwatched
-from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.queries import ENDED_STATES, Queries
 from rankwatch.sinks.store import RedisStore
 from rankwatch.status import JobReport
 
@@ -51,7 +53,7 @@ class _Note(msgspec.Struct):
 
 
 class Handover:
-    """`private` holds the outbox, and `shown` the jobs. Runs with one `identity` share notes."""
+    """`private` holds the outbox, and `shown` the jobs. Runs on the same input share notes."""
 
     def __init__(
         self,
@@ -59,14 +61,13 @@ class Handover:
         shown: Redis,
         settings: Settings,
         sinks: Sequence[str],
-        identity: object,
+        paths: Sequence[Path],
     ) -> None:
         self._private, self._shown = private, shown
         self._settings = settings
         self._sinks = sinks
         self._keys = layout.Keys(settings)
-        digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
-        self._key = f"{settings.prefix}:watch:{digest}"
+        self._key = self._keys.watch_stem + _input_digest(paths, settings)
         self._run = uuid.uuid4().hex
         self._open: dict[str, Change] = {}
         self._ledgers: dict[tuple[str, str], Ledger[Any]] = {
@@ -183,7 +184,7 @@ class Handover:
         if status is None or not any(i.is_open and i.id in ids for i in status.incidents):
             return
         status.incidents = [unwatched(i, at_ns) if i.is_open else i for i in status.incidents]
-        if status.state not in ("failed", "stopped", "finished"):
+        if status.state not in ENDED_STATES:
             status.state, status.summary = "no_signal", _UNWATCHED_JOB
             for rank in ranks.items:
                 if rank.state not in ("exited", "failed"):
@@ -212,3 +213,9 @@ class Handover:
             log.warning("cannot close incidents in Redis: %s", str(error) or "it does not answer")
             return False
         return True
+
+
+def _input_digest(paths: Sequence[Path], settings: Settings) -> str:
+    """What a restarted `watch` has in common with the one before."""
+    inputs = sorted([*map(os.path.abspath, paths), *settings.scrape_urls])
+    return hashlib.sha256(ascii((inputs, settings.job, settings.node)).encode()).hexdigest()[:32]

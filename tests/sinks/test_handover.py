@@ -1,16 +1,12 @@
 import asyncio
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import pytest
 
 from rankwatch.sinks import handover
-from rankwatch.sinks.connection import embedded
-from rankwatch.sinks.handover import Handover
 from rankwatch.sinks.silences import Silences
-from rankwatch.sinks.store import RedisStore
-from tests.sinks.samples import change, report, until
-from tests.support.alerting import logged, queue, real_only, workers
+from tests.sinks.samples import change, until
+from tests.sinks.watching import notes, watching
+from tests.support.alerting import real_only
 from tests.support.alerting import short_waits as short_waits
 from tests.support.alerting import slack as slack
 
@@ -20,36 +16,6 @@ pytestmark = real_only
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
     monkeypatch.setattr(handover, "BEAT_S", 0.02)
-
-
-@asynccontextmanager
-async def watching(redis, *changes, paths="/traces"):
-    """The sinks' side of a `watch`. Leaving it is being killed."""
-    client = embedded()
-    own = SimpleNamespace(
-        client=client, settings=redis.settings, store=RedisStore(client, redis.settings)
-    )
-    run = Handover(client, redis.client, redis.settings, ["slack"], paths)
-    async with workers(own, shared=redis.client):
-        for each in changes:
-            job = report(each.incident.job, "hung")
-            job.status.incidents = [each.incident]
-            await (await redis.store.claim("detect", 0)).publish([job])
-        await queue(own, *changes)
-        run.follow(changes)
-        await logged(redis, len(changes))
-        task = asyncio.create_task(run.run())
-        try:
-            yield run
-            assert not task.done()
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
-
-
-async def notes(redis):
-    keys = await redis.client.keys(f"{redis.settings.prefix}:watch:*")
-    return [note for key in keys for note in await redis.client.hvals(key)]
 
 
 def test_the_next_watch_closes_what_a_killed_one_left_in_its_own_thread(on_redis, slack):
@@ -75,7 +41,7 @@ def test_the_next_watch_closes_what_a_killed_one_left_in_its_own_thread(on_redis
 
 def test_a_living_watch_and_one_of_other_paths_are_left_alone(on_redis, slack):
     async def scenario(redis):
-        async with watching(redis, change(id="far", job="far"), paths="/other"):
+        async with watching(redis, change(id="far", job="far"), path="/other"):
             await until(lambda: notes(redis))
         async with watching(redis, change()):
             await until(lambda: len(slack.messages) == 2)

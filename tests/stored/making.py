@@ -27,6 +27,8 @@ from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
 from scripts.localservices import Redis
 from tests.sinks.conftest import Installation
+from tests.sinks.samples import change, until
+from tests.sinks.watching import notes, watching
 from tests.stored import redis_dump
 from tests.support.alerting import logged, workers
 from tests.support.alertmanager import Receiver
@@ -34,6 +36,7 @@ from tests.support.slack import FakeSlack
 from tests.support.tailing import append, line
 
 JOB, SILENCED_JOB = "research/llama", "sweep-7"
+WATCH_PREFIX = "laptop"
 ORIGIN = Origin("node-a", "llama-0", "research")
 START_NS = 1_700_000_000 * SECOND  # Far from the clock readings that a restored dump moves.
 WORLD, SLOW, HUNG = 4, 1, 3
@@ -85,6 +88,8 @@ def write_samples(folder):
     (report,) = stages.judge.reports(stages.now_ns, force=True)
     with Redis() as server, FakeSlack() as slack, Receiver() as alertmanager:
         settings = Settings(redis=server.url, alertmanager=alertmanager.url, **slack.bot_settings)
+        watch = Settings(redis=server.url, prefix=WATCH_PREFIX, **slack.bot_settings)
+        asyncio.run(_kill_a_watch(watch))
         state = asyncio.run(_fill_redis(settings, stages, report))
     facts = {
         "now_ns": stages.now_ns,
@@ -122,6 +127,14 @@ def _fullest_windows(stages):
     """The first, which has the groups and skips, with the open calls of the last."""
     first, last = WINDOWS.decode(stages.windows[0]), WINDOWS.decode(stages.windows[-1])
     return WINDOWS.encode(replace(first, windows=first.windows + last.windows))
+
+
+async def _kill_a_watch(settings):
+    """It leaves the note of an open incident, which Slack has heard of."""
+    async with connect(settings) as client:
+        redis = Installation(client, settings)
+        async with watching(redis, change(kind="crash", summary="Rank 3 on node-1 died.")):
+            await until(lambda: notes(redis))
 
 
 async def _fill_redis(settings, stages, report):

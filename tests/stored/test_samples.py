@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from rankwatch.settings import Settings
+from rankwatch.sinks import handover
 from rankwatch.sinks.alert_log import recent_alerts
 from rankwatch.sinks.connection import connect
 from rankwatch.sinks.overrides import Overrides
@@ -21,9 +22,10 @@ from scripts import store_samples
 from scripts.localservices import Redis
 from tests.sinks.conftest import Installation
 from tests.sinks.samples import until
+from tests.sinks.watching import watching
 from tests.stored import redis_dump
 from tests.stored.frames import READERS, VERSIONS, lost, unpacked
-from tests.stored.making import HUNG, JOB, SILENCED_JOB, SLOW, WORLD, Stages
+from tests.stored.making import HUNG, JOB, SILENCED_JOB, SLOW, WATCH_PREFIX, WORLD, Stages
 from tests.support.alerting import short_waits as short_waits
 from tests.support.alerting import slack as slack
 from tests.support.alerting import workers
@@ -130,12 +132,15 @@ async def read_everything(redis, facts):
     await redis.store.check_partitions({settings.events_topic: 8})
 
 
-def test_a_worker_goes_on_from_redis_in_the_same_slack_thread(samples, facts, slack):
+def stored_thread(slack, facts, title):
+    """Gives Slack its messages back. The result lists the replies to the one with `title`."""
     slack.messages += [Message({"text": text}, 0, *place) for *place, text in facts["slack"]]
-    (thread,) = (message.ts for message in slack.messages if "Hang" in message.text)
+    (thread,) = (message.ts for message in slack.messages if title in message.text)
+    return lambda: [m.payload["text"] for m in slack.messages if m.thread_ts == thread]
 
-    def replies():
-        return [m.payload["text"] for m in slack.messages if m.thread_ts == thread]
+
+def test_a_worker_goes_on_from_redis_in_the_same_slack_thread(samples, facts, slack):
+    replies = stored_thread(slack, facts, "Hang")
 
     async def go_on(settings, alertmanager):
         async with connect(settings) as client:
@@ -160,6 +165,30 @@ def test_a_worker_goes_on_from_redis_in_the_same_slack_thread(samples, facts, sl
     escalated, resolved = replies()
     assert "Escalated: hang" in escalated
     assert "Resolved: hang" in resolved
+
+
+def test_a_watch_closes_what_a_killed_one_left(samples, facts, slack, monkeypatch):
+    monkeypatch.setattr(handover, "BEAT_S", 0.02)
+    replies = stored_thread(slack, facts, "Crash")
+
+    async def take_over(settings):
+        async with connect(settings) as client:
+            await redis_dump.restore(client, (samples / "redis.json").read_bytes())
+            redis = Installation(client, settings)
+
+            async def is_closed():
+                (incident,) = (await redis.queries.incidents()).items
+                return incident.outcome == "unwatched" and replies()
+
+            async with watching(redis):
+                await until(is_closed)
+
+    with Redis() as server:
+        asyncio.run(
+            take_over(Settings(redis=server.url, prefix=WATCH_PREFIX, **slack.bot_settings))
+        )
+    (reply,) = replies()
+    assert "No longer watched: crash" in reply
 
 
 def test_the_script_keeps_existing_samples_and_writes_the_next(tmp_path, monkeypatch):
