@@ -123,12 +123,21 @@ def _locked(name: str) -> Iterator[None]:
         yield
 
 
-def conda_create(name: str, package: str, prefix: Path) -> None:
-    tool = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    if not tool:
-        raise FetchError("no micromamba, mamba or conda on PATH")
-    channel = ["--override-channels", "-c", "conda-forge"]
-    run(name, [tool, "create", "-y", "-p", prefix, *channel, *package.split()])
+def conda_create(name: str, packages: str, prefix: Path) -> None:
+    """Prefers the machine's own tool, which knows its mirrors and proxies."""
+    if tool := shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda"):
+        channel = ["--override-channels", "-c", "conda-forge"]
+        run(name, [tool, "create", "-y", "-p", prefix, *channel, *packages.split()])
+    elif uv := _uv():
+        script = Path(__file__).with_name("conda_create.py")
+        run(name, [uv, "run", "--script", script, prefix, cache_dir() / "conda", *packages.split()])
+    else:
+        raise FetchError("no uv, micromamba, mamba or conda on PATH")
+
+
+def _uv() -> str | Path | None:
+    """The one that the scripts use. bootstrap.sh puts it into the cache where PATH has none."""
+    return os.environ.get("UV") or max(cache_dir().glob("uv-*/uv"), default=shutil.which("uv"))
 
 
 def _apt_install(name: str, package: str) -> None:

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,5 +37,15 @@ def test_failed_build_is_started_afresh():
 
 def test_without_any_installer_one_line_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("UV", raising=False)
     with pytest.raises(fetch.FetchError, match=r"\Amvn is missing: .*apt: maven.*\Z"):
         fetch.program("mvn", conda="maven", apt="maven")
+
+
+def test_uv_alone_is_enough_to_fetch_from_conda_forge(monkeypatch):
+    with monkeypatch.context() as patch:
+        # PATH itself stays, since uv may be a shim that needs it.
+        which = fetch.shutil.which
+        patch.setattr(fetch.shutil, "which", lambda name: which(name) if name == "uv" else None)
+        folder = fetch.cached("zstd", lambda prefix: fetch.conda_create("zstd", "zstd", prefix))
+    assert "Zstandard" in subprocess.check_output([folder / "bin/zstd", "--version"], text=True)
