@@ -186,6 +186,14 @@ def test_a_graph_capture_is_left_alone_and_each_replay_is_opaque(rank):
     ]
 
 
+def test_calls_past_the_limit_cancel_the_oldest_with_one_warning(rank, monkeypatch, capsys):
+    monkeypatch.setattr(flights, "MAX_FLIGHTS", 2)
+    for _ in range(4):
+        rank.call()
+    assert [record["id"] for record in only(records(rank.path), "cancel")] == [0, 1]
+    assert capsys.readouterr().err.count("no longer traced") == 1
+
+
 def test_a_failed_gpu_fails_the_call_and_not_the_capture(rank):
     def query():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")

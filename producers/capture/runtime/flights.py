@@ -13,7 +13,7 @@ from time import monotonic, sleep, time_ns
 from typing import Any
 
 from . import outcomes
-from .trace import Trace
+from .trace import Trace, say
 
 MAX_FLIGHTS = 8192
 _POLL_S = 0.002
@@ -84,6 +84,7 @@ class Flights:
         self._clocks: dict[Any, DeviceClock] = defaultdict(DeviceClock)
         self._sweeping = threading.Lock()
         self._graph_captures = 0
+        self._overflowed = False
         self._wake = threading.Event()
 
     def event(self, device: Any) -> Any:
@@ -107,9 +108,7 @@ class Flights:
             return
         self._open[flight.spans[0]] = flight
         if len(self._open) > MAX_FLIGHTS:
-            oldest = self._open.get(min(self._open.copy()))
-            if oldest is not None:
-                self._cancel(oldest)
+            self._give_up_oldest()
         # Each round of the poller takes the GIL from the program.
         if not (flight.blocking or self._wake.is_set()):
             self._wake.set()
@@ -231,6 +230,14 @@ class Flights:
 
     def _place(self, flight: Flight, event: Any) -> int:
         return self._clocks[flight.device].place(event, time_ns())
+
+    def _give_up_oldest(self) -> None:
+        if not self._overflowed:
+            self._overflowed = True
+            say(f"over {MAX_FLIGHTS} calls are unfinished, so the oldest are no longer traced")
+        oldest = self._open.get(min(self._open.copy()))
+        if oldest is not None:
+            self._cancel(oldest)
 
     def _cancel(self, flight: Flight) -> None:
         if self._take(flight):

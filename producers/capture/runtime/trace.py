@@ -18,9 +18,13 @@ _MAX_TEXT_CHARS = 500
 _RESERVE_BYTES = 16384
 
 
-def warn(reason: str) -> None:
+def say(text: str) -> None:
     with suppress(Exception):
-        sys.stderr.write(f"rankwatch: tracing is off, and training goes on: {reason}\n")
+        sys.stderr.write(f"rankwatch: {text}\n")
+
+
+def warn(reason: str) -> None:
+    say(f"tracing is off, and training goes on: {reason}")
 
 
 def describe(error: BaseException) -> str:
