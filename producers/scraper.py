@@ -1,4 +1,4 @@
-"""Scrapes GPU exporters over HTTP, and turns their readings into batches."""
+"""Scrapes GPU exporters, and turns their readings into batches."""
 
 import http.client
 import logging
@@ -10,16 +10,13 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from dataclasses import dataclass, field
-from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk, Origin
-from rankwatch.errors import SettingsError
 from rankwatch.events import TRACE_VERSION, Event, Meta
+from rankwatch.producers.exporter import TIMEOUT_S, Exporter
 from rankwatch.producers.formats.telemetry.metrics import NO_METRIC, SOURCE, Reading, parse
 from rankwatch.producers.formats.telemetry.records import name, plain
 from rankwatch.producers.identity import identity_of
@@ -31,61 +28,10 @@ from rankwatch.units import SECOND, to_ns
 
 log = logging.getLogger(__name__)
 
-MAX_RESPONSE_BYTES = 8 << 20
 MAX_READINGS = 4096
 MAX_HOSTS = 1024
-TIMEOUT_S = 5
 JOB_WAIT_NS = 60 * SECOND
 _THIS_MACHINE = re.compile(r"localhost|127\.[\d.]+|::1|0\.0\.0\.0")
-_VISIBLE_ASCII = re.compile(r"[!-~]+")
-
-
-class Exporter(NamedTuple):
-    secure: bool
-    host: str
-    port: int
-    target: str
-
-    @classmethod
-    def at(cls, url: str, number: int) -> "Exporter":
-        try:
-            parts = urlsplit(url)
-            secure = parts.scheme == "https"
-            port = parts.port or (443 if secure else 80)
-            usable = _VISIBLE_ASCII.fullmatch(url) and "@" not in parts.netloc
-            if usable and parts.hostname and (secure or parts.scheme == "http"):
-                query = f"?{parts.query}" if parts.query else ""
-                return cls(secure, parts.hostname, port, (parts.path or "/metrics") + query)
-        except ValueError:
-            pass
-        # The value is not quoted, since it may hold a password.
-        raise SettingsError(
-            f"URL {number} to scrape is malformed: write http://HOST:PORT/metrics, "
-            "with no user or password"
-        )
-
-    def __str__(self) -> str:
-        return f"{self.host}:{self.port}"  # Its path and query may hold a token.
-
-    def fetch(self) -> bytes:
-        """Uses no proxy and follows no redirect, so only the named server is ever asked."""
-        deadline = time.monotonic() + TIMEOUT_S
-        connect = http.client.HTTPSConnection if self.secure else http.client.HTTPConnection
-        with closing(connect(self.host, self.port, timeout=TIMEOUT_S)) as connection:
-            connection.request("GET", self.target, headers={"Accept": "text/plain"})
-            with connection.getresponse() as response:
-                if response.status != http.client.OK:
-                    raise ValueError(f"it answers HTTP {response.status}")
-                body = bytearray()
-                while piece := response.read1(1 << 16):
-                    body += piece
-                    if len(body) > MAX_RESPONSE_BYTES:
-                        raise ValueError(f"its answer is over {MAX_RESPONSE_BYTES >> 20} MiB")
-                    if time.monotonic() > deadline:
-                        raise TimeoutError("timed out")
-                if response.length:
-                    raise ValueError("its answer was cut short")
-        return bytes(body)
 
 
 @dataclass(slots=True)
@@ -120,6 +66,7 @@ class Scraper:
         self._nameless_until_ns = clock() + (JOB_WAIT_NS if tailing else 0)
         self._job = ""
         self._hosts: dict[str, _Host] = {}
+        self._overflowed = False
         self._due_ns = 0
 
     def start(self) -> None:
@@ -167,13 +114,20 @@ class Scraper:
             unlabelled = name(socket.gethostname() if local else exporter.host)
             for reading in readings:
                 host = reading.host or unlabelled
-                if host not in self._hosts and len(self._hosts) < MAX_HOSTS:
-                    # Pods that share a node each see their own GPUs.
-                    proc = name(f"{host}/{self._origin.pod}") if self._origin.pod else host
-                    meta = Meta(ts, TRACE_VERSION, proc=proc, host=host, source=SOURCE)
-                    self._hosts[host] = _Host(meta, now_ns)
+                if host not in self._hosts:
+                    self._add_host(host, ts, now_ns)
                 news[host].append(reading.gauge(ts))
         return news
+
+    def _add_host(self, host: str, ts: int, now_ns: int) -> None:
+        if len(self._hosts) < MAX_HOSTS:
+            # Pods that share a node each see their own GPUs.
+            proc = name(f"{host}/{self._origin.pod}") if self._origin.pod else host
+            meta = Meta(ts, TRACE_VERSION, proc=proc, host=host, source=SOURCE)
+            self._hosts[host] = _Host(meta, now_ns)
+        elif not self._overflowed:
+            self._overflowed = True
+            log.warning("over %d hosts were scraped: further ones are left out", MAX_HOSTS)
 
     def _batches(self, news: dict[str, list[Event]], now_ns: int, goodbye: bool) -> list[Batch]:
         batches = []

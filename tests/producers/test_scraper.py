@@ -69,6 +69,17 @@ def test_heartbeats_go_on_while_the_exporter_hangs_and_old_readings_stop_the_clo
     assert rig.scraper.poll(goodbye=True)[0].goodbye
 
 
+def test_hosts_past_the_limit_are_logged_once(rig, caplog, monkeypatch):
+    monkeypatch.setattr(module, "MAX_HOSTS", 1)
+    rig.start()
+    rig.news()
+    rig.exporter.body = tensor(0.5, labels='Hostname="node-2"')
+    for _ in range(2):
+        rig.await_scrapes()
+        assert [batch.host for batch in rig.scraper.poll()] == ["node-1"]
+    assert caplog.text.count("further ones are left out") == 1
+
+
 def test_only_the_gpus_of_its_own_pod_count(rig):
     owners = ['pod="a",namespace="n"', 'pod="b",namespace="n"', 'pod="a",namespace="m"', 'pod=""']
     rig.exporter.body = b"".join(tensor(0.5, gpu, owner) for gpu, owner in enumerate(owners))
@@ -119,7 +130,7 @@ def test_the_job_is_that_of_the_traces(rig):
     ],
 )
 def test_a_failure_is_logged_once_and_yields_nothing(rig, caplog, monkeypatch, fault, cause):
-    monkeypatch.setattr(module, "MAX_RESPONSE_BYTES", 1000)
+    monkeypatch.setattr("rankwatch.producers.exporter.MAX_RESPONSE_BYTES", 1000)
     caplog.set_level(logging.WARNING, "rankwatch")
     vars(rig.exporter).update(fault)
     rig.start()
