@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.events import UNKNOWN_CALL, Begin, End, Event, Group, Meta
-from rankwatch.units import SECOND
+from rankwatch.units import DATES_FROM_NS, SECOND
 
 SAMPLES = 16
 _SYNCHRONISING = ("allreduce", "allgather", "reducescatter", "alltoall", "barrier", UNKNOWN_CALL)
-_EPOCH_FLOOR_NS = 10**9 * SECOND  # The year 2001, or 31 years since boot.
 _UNRELATED_NS = 3600 * SECOND
 
 
@@ -26,7 +25,7 @@ class Clock(NamedTuple):
 
     @classmethod
     def of(cls, meta: Meta) -> "Clock":
-        since_boot = "begins" in meta.gaps and meta.ts < _EPOCH_FLOOR_NS
+        since_boot = "begins" in meta.gaps and meta.ts < DATES_FROM_NS
         if since_boot and meta.host is None and meta.rank is not None:
             return cls(meta.source, f"rank {meta.rank}")  # Each may be on another host.
         return cls(meta.source, meta.host or UNKNOWN_HOST)
@@ -150,13 +149,13 @@ def _spread(root: Clock, links: dict[Clock, dict[Clock, int]]) -> dict[Clock, in
 def _align_unrelated(islands: list[list[Sample]], offsets: dict[Clock, int]) -> None:
     """Lets boot-time clocks that nothing ties to the rest of the job start when it starts."""
     starts = [min(s.start_ns - offsets[Clock.of(s.meta)] for s in island) for island in islands]
-    dated = [start for start in starts if start >= _EPOCH_FLOOR_NS]
+    dated = [start for start in starts if start >= DATES_FROM_NS]
     reference = min(dated or starts, default=0)
     placed: set[tuple[str, int | None]] = set()
     for start, island in sorted(zip(starts, islands, strict=True), key=lambda pair: pair[0]):
         ranks = {(s.meta.source, s.meta.rank) for s in island if s.meta.rank is not None}
         restart = not placed.isdisjoint(ranks)
         placed |= ranks
-        if start < _EPOCH_FLOOR_NS and abs(start - reference) > _UNRELATED_NS and not restart:
+        if start < DATES_FROM_NS and abs(start - reference) > _UNRELATED_NS and not restart:
             for clock in {Clock.of(sample.meta) for sample in island}:
                 offsets[clock] += start - reference

@@ -1,8 +1,9 @@
 """Which job a producer's files belong to, and where it runs."""
 
 import re
+import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankwatch.batches import Origin
 from rankwatch.limits import MAX_NAME_CHARS
@@ -24,10 +25,15 @@ _POD_NAMES = (
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    origin: Origin
+    origin: Origin = field(default_factory=Origin)
     fixed_job: str | None = None
     """The job's full name, whatever the traces say."""
     slurm_job: str | None = None
+
+    @property
+    def host(self) -> str:
+        """Stands in where a trace names no host."""
+        return self.origin.pod or socket.gethostname()
 
     def job(self, traced: str | None = None, neighbours: str | None = None) -> str:
         """The job of a trace that names `traced`, among traces that all name `neighbours`."""

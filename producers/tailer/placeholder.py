@@ -12,9 +12,8 @@ _EVERY_NS = 1_000_000_000
 
 
 class Placeholder:
-    def __init__(self, identity: Identity, host: str) -> None:
+    def __init__(self, identity: Identity) -> None:
         self._identity = identity
-        self._host = host
         self._meta = Meta(time.time_ns(), TRACE_VERSION, proc=uuid.uuid4().hex, source=POD_SOURCE)
         self._shown = False
         self._due_ns = 0
@@ -29,4 +28,4 @@ class Placeholder:
             return []
         self._shown, self._due_ns = not has_ranks, now_ns + _EVERY_NS
         identity = self._identity
-        return [Batch(identity.job(), self._host, [chunk], [], identity.origin, goodbye)]
+        return [Batch(identity.job(), identity.host, [chunk], [], identity.origin, goodbye)]

@@ -16,7 +16,6 @@ _NAME = r"[a-z0-9][a-z0-9.-]{0,252}"
 _LOGS = re.compile(rf"({_NAME})_({_NAME})_[0-9a-f-]+(?:/([^/]+)(/\d+\.log)?)?")
 _TRACES = re.compile(rf"({_NAME})(?:/({_NAME})(/.+)?)?", re.DOTALL)
 # Workers quote the errors of jobs, which must not be taken for their own.
-_OUR_DEPLOYMENTS = re.compile(r".*rankwatch.*-(worker|api)-[b-z2-9]{6,10}-[b-z2-9]{5}")
 _OUR_CONTAINERS = "rankwatch"
 
 
@@ -68,8 +67,7 @@ class PodDiscovery(Discovery):
         relative = self._relative(folder)
         if match := _LOGS.fullmatch(relative):
             self._logging.add(Pod(match[1], match[2]))
-            ours = match[2] == self._own_pod or _OUR_DEPLOYMENTS.fullmatch(match[2])
-            if ours or (match[3] or "").startswith(_OUR_CONTAINERS):
+            if match[2] == self._own_pod or (match[3] or "").startswith(_OUR_CONTAINERS):
                 return []
             return [path for path in super()._list(folder) if self.is_container_log(path)]
         if (match := _TRACES.fullmatch(relative)) and match[2]:

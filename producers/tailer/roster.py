@@ -1,7 +1,6 @@
 """The processes that a tailer knows, and the batches that tell of them."""
 
 import logging
-import socket
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -28,9 +27,8 @@ class Roster:
         self.has_ranks = False
         self.gone = False
         """Its pod is no more: each process is sent to its end, with a goodbye."""
-        self._hostname = identity.origin.pod or socket.gethostname()
+        self._hostname = identity.host
         self._identity = identity
-        self._origin = identity.origin
         self._sent_before = sent
         self._named_jobs: set[str] = set()
         self._due_ns: dict[_Key, int] = {}
@@ -90,7 +88,7 @@ class Roster:
         for key, processes in live.items():
             if goodbye or now_ns >= self._due_ns.get(key, 0) or any(p.has_news for p in processes):
                 chunks = [chunk for process in processes for chunk in process.chunks(now_ns)]
-                batches[key] = Batch(*key, chunks, origin=self._origin, goodbye=goodbye)
+                batches[key] = Batch(*key, chunks, origin=self._identity.origin, goodbye=goodbye)
                 for process in processes:
                     process.dismissed = self.gone and not process.sight.behind
         for process, skipped in skips:

@@ -22,7 +22,8 @@ class Rosters:
             self.of("")
 
     def __iter__(self) -> Iterator[Roster]:
-        return iter(self._rosters.values())
+        """Over a copy, since the thread that sends heartbeats goes through it too."""
+        return iter(list(self._rosters.values()))
 
     def of(self, path: str) -> Roster:
         pod = self._pods.pod_of(path) if self._pods else None
@@ -39,7 +40,6 @@ class Rosters:
         if self._pods is None:
             return
         in_use = set(with_files)
-        # A new dictionary, since another thread may be going through the old one.
         self._rosters = {
             pod: roster
             for pod, roster in self._rosters.items()

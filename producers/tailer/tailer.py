@@ -1,6 +1,5 @@
 """The tailer: shares each poll's budget among the files, and sums up what it saw."""
 
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -30,15 +29,14 @@ class Tailer:
 
     One thread at a time may use it, except for `standstill` and `save`.
 
-    `identity` takes the place of `job` and `origin`. With a `volume`, it is a pod's sidecar. With
-    `per_pod`, each file belongs to the pod that its path names.
+    With a `volume`, it is a pod's sidecar. With `per_pod`, each file belongs to the pod that its
+    path names.
     """
 
     def __init__(
         self,
         paths: Sequence[Path],
         *,
-        job: str | None = None,
         origin: Origin = _NOWHERE,
         identity: Identity | None = None,
         volume: Volume | None = None,
@@ -51,13 +49,12 @@ class Tailer:
         self._clock = clock
         self._store = CheckpointFile(state_dir) if state_dir else None
         saved = self._store.load() if self._store else Checkpoint()
-        identity = identity or Identity(origin, job)
-        host = identity.origin.pod or socket.gethostname()
-        pods = PodDiscovery(paths, state_dir, host) if per_pod else None
+        identity = identity or Identity(origin)
+        pods = PodDiscovery(paths, state_dir, identity.host) if per_pod else None
         self._rosters = Rosters(identity, pods, saved.sent)
         self._files = Files(pods or Discovery(paths, state_dir), self._rosters, saved.seeds, clock)
         self._volume = volume
-        self._placeholder = Placeholder(identity, host) if volume else None
+        self._placeholder = Placeholder(identity) if volume else None
 
     def poll(self) -> list[Batch]:
         """What is new, and the heartbeats that are due. Blocks on the disk; its work is bounded."""
@@ -79,7 +76,7 @@ class Tailer:
 
     def standstill(self, goodbye: bool = False) -> list[Batch]:
         """Heartbeats that say `behind`, for another thread to send while a poll is blocked."""
-        return [batch for roster in list(self._rosters) for batch in roster.standstill(goodbye)]
+        return [batch for roster in self._rosters for batch in roster.standstill(goodbye)]
 
     def checkpoint(self) -> Checkpoint:
         """The position after every batch returned so far. Save it once those are delivered."""

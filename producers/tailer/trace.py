@@ -15,6 +15,7 @@ from rankwatch.events import Event, Group, Meta
 from rankwatch.limits import MAX_GROUPS
 from rankwatch.producers.decoder import Decoder, Segment
 from rankwatch.producers.formats.logs.reader import LogReader
+from rankwatch.producers.formats.native import NativeReader
 from rankwatch.producers.gunzip import GZIP_MAGIC
 from rankwatch.producers.tailer.place import Place, find_place
 from rankwatch.producers.tailer.process import Part, Process, digest
@@ -308,7 +309,7 @@ class Trace:
     def _writer(self) -> list[Event]:
         if self._last is None:
             return self._seed
-        native = self._last.meta.source == "native"
+        native = self._last.meta.source == NativeReader.name
         return [self._last.meta, *self._last.groups.values()] if native else []
 
     def _restart(self) -> None:

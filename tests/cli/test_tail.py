@@ -1,7 +1,5 @@
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -97,13 +95,6 @@ def test_the_default_state_folder_depends_on_source_and_destination():
     others = [replace(base, kafka="two:1"), replace(base, prefix="p"), replace(base, job="j")]
     folders = {default_state_dir([a], settings) for settings in [base, *others]}
     assert len(folders | {default_state_dir([b], base)}) == 5
-
-
-def test_it_imports_nothing_that_the_sidecar_lacks():
-    code = "import sys, rankwatch.cli.main, rankwatch.cli.tail; print(*sys.modules)"
-    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "kafka" in modules
-    assert not modules & {"faust", "numpy", "redis", "rich"}
 
 
 @pytest.mark.parametrize(

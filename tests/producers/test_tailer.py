@@ -12,8 +12,10 @@ from rankwatch.events import Begin, Exit, Group
 from rankwatch.limits import MAX_OPEN_SPANS
 from rankwatch.producers import decoder
 from rankwatch.producers.formats.native import NativeReader
+from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import tailer
-from tests.support.tailing import SECOND, Bench, append, begins, header, line
+from rankwatch.units import SECOND
+from tests.support.tailing import Bench, append, begins, header, line
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def test_paths_may_appear_later_and_overlap(tmp_path):
 def test_one_batch_per_job_and_host_with_a_chunk_for_every_process(tmp_path):
     for rank, host in enumerate(["a", "a", "b", None]):
         (tmp_path / str(rank)).write_bytes(header(rank, host=host) + begins(0, 1))
-    bench = Bench([tmp_path], origin=Origin(node="node"))
+    bench = Bench([tmp_path], identity=Identity(Origin(node="node")))
     for _ in ("events", "heartbeats"):
         found = {b.host: [c.meta.rank for c in b.chunks] for b in bench.poll()}
         assert found == {"a": [0, 1], "b": [2], socket.gethostname(): [3]}
@@ -59,7 +61,7 @@ def test_one_batch_per_job_and_host_with_a_chunk_for_every_process(tmp_path):
 def test_job_names(tmp_path, given, written, expected):
     for rank, job in enumerate(written):
         (tmp_path / str(rank)).write_bytes(header(rank, job=job))
-    batches = Bench([tmp_path], job=given).poll()
+    batches = Bench([tmp_path], identity=Identity(fixed_job=given)).poll()
     jobs = {chunk.meta.rank: batch.job for batch in batches for chunk in batch.chunks}
     assert jobs == dict(enumerate(expected))
 

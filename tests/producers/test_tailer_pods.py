@@ -167,7 +167,8 @@ class Node(Pipeline):
     def __init__(self, root):
         self.root = root
         paths = [root / "traces", root / "logs"]
-        super().__init__(paths, origin=Origin("gpu-7"), per_pod=True, state_dir=root / "state")
+        identity = Identity(Origin("gpu-7"))
+        super().__init__(paths, identity=identity, per_pod=True, state_dir=root / "state")
 
     def write(self, name, content):
         path = self.root / name
@@ -191,7 +192,7 @@ def test_logs_and_traces_of_a_pod_meet_and_pods_stay_apart(node):
     for pod in ("ml_llama-worker-0", "ml_x-0", "other_llama-worker-0"):
         node.log(pod, init(0) + call(0))
     node.log("ml_web-0", "GET / 200\n" * 100)
-    node.log("ml_rankwatch-worker-7d9c8b6f5d-x7k2p", init(0) + call(0))
+    node.log("ml_rankwatch-worker-7d9c8b6f5d-x7k2p", init(0) + call(0), "rankwatch-worker")
     node.log("ml_y-0", init(0) + call(0), container="rankwatch")
     node.run()
     assert {(batch.job, batch.origin) for batch in node.batches} == {

@@ -7,9 +7,8 @@ from kafka import KafkaConsumer, TopicPartition
 
 from rankwatch.events import Begin
 from rankwatch.producers.tailer import Tailer
+from rankwatch.units import SECOND
 from rankwatch.wire import BATCHES
-
-SECOND = 1_000_000_000
 
 
 def line(ev, ts=1, **fields):
