@@ -3,10 +3,6 @@
 from collections import defaultdict
 from pathlib import Path
 
-import orjson
-from click.testing import CliRunner
-
-from rankwatch.cli.analyze import command as analyze_command
 from rankwatch.events import Begin, Cancel
 from rankwatch.producers.decoder import Decoder
 
@@ -82,14 +78,3 @@ class Read:
         cancelled = {event.id for event in self.of(rank, Cancel)}
         begins = (begin for begin in self.of(rank, Begin) if begin.id not in cancelled)
         return [tuple(getattr(begin, name) for name in fields) for begin in begins]
-
-
-def analyze(path, *flags):
-    result = CliRunner().invoke(analyze_command, [str(path), "--json", *flags])
-    assert result.exit_code == 0, result.output
-    (job,) = orjson.loads(result.stdout)["jobs"]
-    return job
-
-
-def verdicts(job):
-    return [(i["kind"], i["culprits"]) for i in job["incidents"] if i["severity"] != "info"]

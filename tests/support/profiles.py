@@ -1,24 +1,12 @@
-"""Small profiler outputs and dumps, and the verdict on a folder of them."""
+"""Small profiler outputs and dumps."""
 
 import orjson
-from click.testing import CliRunner
 
-from rankwatch.cli.analyze import command
 from rankwatch.events import Begin, End
 from tests.support.records import EPOCH
+from tests.support.verdicts import analyze  # noqa: F401
 
 MS = 10**6
-
-
-def analyze(path):
-    """The only job under `path`."""
-    result = CliRunner().invoke(command, [str(path), "--json"], catch_exceptions=False)
-    [job] = orjson.loads(result.stdout)["jobs"]
-    return job
-
-
-def verdicts(path):
-    return [(incident["kind"], incident["culprits"]) for incident in analyze(path)["incidents"]]
 
 
 def begins(events, *categories):

@@ -5,20 +5,10 @@ from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import orjson
-from click.testing import CliRunner
-
-from rankwatch.cli import analyze
 
 
 def of(kind, events):
     return [event for event in events if isinstance(event, kind)]
-
-
-def verdict(*paths):
-    result = CliRunner().invoke(analyze.command, ["--json", *map(str, paths)])
-    assert result.exit_code == 0, result.output or result.exception
-    (job,) = orjson.loads(result.stdout)["jobs"]
-    return job
 
 
 def ofi(event, time="100.000000001", pid=7, request="0xA0", fields="dev = 0"):

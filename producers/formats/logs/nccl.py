@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
 from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.logs.bounded import digest, keep
+from rankwatch.producers.formats.bounded import digest, keep
 from rankwatch.producers.formats.logs.nccl_calls import CALL, begin_of
 from rankwatch.producers.formats.logs.nccl_ranks import Communicator, Rank
 from rankwatch.producers.formats.logs.nccl_warnings import Warnings
 from rankwatch.producers.formats.logs.prefixes import Stamps, rank_in, time_in
+from rankwatch.producers.formats.terminal import RAY_MARK, RAY_MERGED
 
 _HEAD = re.compile(
     r":(\d{1,10}):\d{1,10} \[-?\d{1,5}\] (?:\S{1,300}:\d+ (?:\(.{0,200}?\) )?)?NCCL (INFO|WARN) "
@@ -27,7 +28,6 @@ _SPLIT = re.compile(r"parent (0x[0-9a-f]+) (?:(?:split|child)Count (\d+) )?(?:co
 _CALL_END = re.compile(r"comm (0x[0-9a-f]{1,16}) \[nranks=")
 _FIRST_LINE = ("Bootstrap : Using", "Bootstrap: Using")
 _TORN = "a call line is torn, so later calls cannot be counted: set NCCL_DEBUG_FILE"
-_MERGED = "Ray merged the lines of several ranks: set RAY_DEDUP_LOGS=0"
 _MAX_NAMES = 16 * MAX_GROUPS
 
 
@@ -121,8 +121,8 @@ class NcclLog:
 
     def _call(self, record: _Record) -> None:
         call = CALL.match(record.body)
-        if "x across cluster]" in record.body:
-            self._out.skip(record.number, _MERGED)
+        if RAY_MARK in record.body:
+            self._out.skip(record.number, RAY_MERGED)
             self._stop_counting()
         elif call is None:
             self._out.skip(record.number, _TORN)
@@ -154,7 +154,7 @@ class NcclLog:
             self._merged = True
             for process in self._all_processes():
                 for rank in process.ranks:
-                    rank.lose_count(_MERGED)
+                    rank.lose_count(RAY_MERGED)
 
     def _find_torn_call(self, number: int, text: str) -> None:
         """Looks for the end of a call line in text that no process has signed."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.events import TRACE_VERSION, Begin, End, Event, Exit, Gap, Group, Meta, Off
 from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.logs.bounded import digest
+from rankwatch.producers.formats.bounded import digest
 from rankwatch.producers.formats.logs.prefixes import Stamps
 
 SOURCE = "nccl-log"

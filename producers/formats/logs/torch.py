@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from rankwatch.events import TRACE_VERSION, Exit, Meta, Note
 from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.bounded import MAX_NOTE_CHARS, digest, keep
 from rankwatch.producers.formats.logs import torch_messages as messages
 from rankwatch.producers.formats.logs import torchrun
-from rankwatch.producers.formats.logs.bounded import MAX_NOTE_CHARS, digest, keep
 from rankwatch.producers.formats.logs.prefixes import Stamps, latest_time, rank_in, time_in
-from rankwatch.producers.formats.logs.torch_ranks import WORLD, Place, Reporter
+from rankwatch.producers.formats.logs.torch_ranks import MAX_GROUPS, WORLD, Place, Reporter
+from rankwatch.producers.formats.terminal import RAY_MARK, RAY_MERGED
 from rankwatch.units import SECOND
 
 SOURCE = "torch-log"
@@ -69,15 +70,16 @@ class TorchLog:
         found = sorted(found or messages.MONITOR.finditer(text), key=lambda one: one.start())
         if not found and messages.DAMAGED.search(text):
             self._out.skip(number, "a damaged watchdog message")
-        elif found and "x across cluster]" in text:
-            self._out.skip(number, "Ray merged the lines of several ranks: set RAY_DEDUP_LOGS=0")
+        elif found and RAY_MARK in text:
+            self._out.skip(number, RAY_MERGED)
         start = 0
         for message in found:  # Ranks that time out together may write into one line.
             prefix, start = text[start : message.start()], message.end()
             if (author := _author(prefix)) is None:
                 if message.re is not messages.MONITOR:
                     self._out.skip(number, "a watchdog message without its rank")
-            elif message.re is messages.TIMEOUT:
+                continue
+            if message.re is messages.TIMEOUT:
                 self._timeout(author, prefix, message)
             elif message.re is messages.STATUS:
                 self._status(author, prefix, message)
@@ -85,6 +87,8 @@ class TorchLog:
                 ts = self._time(prefix)
                 note = Note(ts, "error", text[message.start() :][:MAX_NOTE_CHARS])
                 self._reporter(author.rank, ts, text).emit(note)
+            if (reporter := self._reporters.get(author.rank)) and reporter.lacks_room(author.place):
+                self._out.skip(number, f"a rank reports over {MAX_GROUPS} groups")
 
     def _timeout(self, author: _Author, prefix: str, timeout: re.Match[str]) -> None:
         key = author.place.member, f"{timeout['seq']} {timeout['op']}"

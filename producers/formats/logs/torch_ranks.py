@@ -7,8 +7,8 @@ from rankwatch.producers.formats.base import Output
 from rankwatch.producers.formats.logs.torchrun import Failure
 
 WORLD = "world"
+MAX_GROUPS = 64
 _MAX_CALLS = 64
-_MAX_GROUPS = 64
 
 
 class Call(NamedTuple):
@@ -43,9 +43,12 @@ class Reporter:
         if events:
             self._out.emit(self.meta, list(events))
 
+    def lacks_room(self, place: Place) -> bool:
+        return place.group not in self._open and len(self._open) >= MAX_GROUPS
+
     def enter(self, ts: int, place: Place, calls: dict[int, Call]) -> None:
         """Opens the calls that are news, so that ids rise with positions."""
-        if place.group not in self._open and len(self._open) >= _MAX_GROUPS:
+        if self.lacks_room(place):
             return
         held = self._open.setdefault(place.group, {})
         known = {seq: call for seq, (_, call) in held.items()}
@@ -90,7 +93,7 @@ class Reporter:
 
     def complete(self, ts: int, place: Place, seq: int) -> None:
         """The rank has finished all that it enqueued in a group, which ends at `seq`."""
-        if place.group in self._open or len(self._open) >= _MAX_GROUPS:
+        if place.group in self._open or self.lacks_room(place):
             return
         self._open[place.group] = {}
         self._declare(ts, place, None)
@@ -104,7 +107,7 @@ class Reporter:
 
     def _declare(self, ts: int, place: Place, size: int | None) -> None:
         size = None if place.group == WORLD else size
-        if (place.group, size) in self._declared or len(self._declared) >= _MAX_GROUPS:
+        if (place.group, size) in self._declared or len(self._declared) >= MAX_GROUPS:
             return
         self._declared.add((place.group, size))
         if place.group == WORLD:

@@ -7,11 +7,11 @@ import msgspec
 
 from rankwatch.limits import MAX_LINE_BYTES
 from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.terminal import COLOUR
 
 Line = tuple[int, str]
 """A line's number in the file, and its text."""
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u2013\u2014\u2018\u2019", "  --''")
 _CRI = re.compile(r"(\d{4}-\d\d-\d\dT\S{8,30}) (stdout|stderr) ([PF])(?::\S*)?(?: |$)")
 
@@ -29,7 +29,7 @@ def plain(text: str) -> str:
     """`text` without colour codes, or the typography that it got in a ticket or a chat."""
     if not text.isascii():
         text = text.translate(_TYPOGRAPHY)
-    return _COLOUR.sub("", text) if "\x1b" in text else text
+    return COLOUR.sub("", text) if "\x1b" in text else text
 
 
 class Unwrapper:

@@ -1,6 +1,5 @@
 """PyTorch's Flight Recorder dumps: the last calls of one rank, and which of them had finished."""
 
-import hashlib
 import math
 import re
 from collections import Counter
@@ -14,9 +13,10 @@ from rankwatch.errors import InputError
 from rankwatch.events import TRACE_VERSION, UNKNOWN_CALL, Begin, Count, Event, Group, Meta, Timeout
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
 from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.bounded import digest
 from rankwatch.producers.formats.profiles import plain_pickle
 from rankwatch.producers.formats.profiles.document import Document
-from rankwatch.producers.formats.profiles.operations import collective, comparable_bytes
+from rankwatch.producers.formats.profiles.operations import collective, comparable_bytes, item_bytes
 from rankwatch.producers.formats.profiles.spans import (
     WORLD,
     Span,
@@ -30,13 +30,14 @@ from rankwatch.ranks import compress
 SOURCE = "flight-recorder"
 MAX_ENTRIES = 200_000
 _MAX_MEMBERS = 8 * MAX_WORLD  # Characters or items, over all groups: a pickle can repeat one list.
-_MAX_DIMENSIONS = 32
 _OPENING_BYTES = 4096
 _PICKLED_DICT = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?\}", re.DOTALL)
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d{1,7})")
 _LAST_NUMBER = re.compile(r"(?<![\d.])(\d{1,7})(?:\.[a-z]+)*$", re.IGNORECASE)
 
 _Text = Annotated[str, msgspec.Meta(max_length=1024)]
+_Shape = Annotated[list[Count], msgspec.Meta(max_length=64)]
+_OneTensor = tuple[tuple[_Shape], tuple[_Text]]
 
 
 class _Entry(msgspec.Struct):
@@ -143,7 +144,7 @@ def _emit(content: object, out: Output) -> None:
     entries = list(_entries(dump.entries, out))
     groups = _groups(dump, entries)
     world = max(groups[WORLD]) + 1 if groups.get(WORLD) else None
-    spans = list(_spans(_calls(entries, dump), groups))
+    spans = list(_spans(_calls(entries, dump), groups, out))
     calls = in_time_order(spans)
     start_ns = calls[0].ts if calls else out.read_ns or 0
     events: list[Event] = [
@@ -153,7 +154,10 @@ def _emit(content: object, out: Output) -> None:
     if rank is not None:
         # Where no members are listed, they are the ranks that show a call. Only a bound on the
         # size is known, so the global rank serves as the index.
-        unlisted = sorted({entry.group for entry in entries} - groups.keys())[:MAX_GROUPS]
+        unlisted = sorted({entry.group for entry in entries} - groups.keys())
+        if len(unlisted) > MAX_GROUPS:
+            out.skip(1, f"over {MAX_GROUPS:,} groups: the rest have no known members")
+            del unlisted[MAX_GROUPS:]
         events += [Group(start_ns, name, [], world or MAX_WORLD, rank) for name in unlisted]
     events += calls
     if any(span.end is None for span in spans):
@@ -196,7 +200,7 @@ def _identity(dump: _Dump, entries: list[_Entry]) -> str:
     counters = sorted(
         (key, s.last_enqueued_collective % 2**63) for key, s in dump.pg_status.items()
     )
-    return hashlib.blake2b(repr((times, counters)).encode(), digest_size=8).hexdigest()
+    return digest(times, counters)
 
 
 def _groups(dump: _Dump, entries: list[_Entry]) -> dict[str, Sequence[int]]:
@@ -256,7 +260,7 @@ def _finished(entry: _Entry, dump: _Dump) -> bool:
     )
 
 
-def _spans(calls: Iterator[_Call], groups: dict[str, Sequence[int]]) -> Iterator[Span]:
+def _spans(calls: Iterator[_Call], groups: dict[str, Sequence[int]], out: Output) -> Iterator[Span]:
     pending: Counter[tuple[str, str, int]] = Counter()
     ts = 0
     for entry, finished, batched in calls:
@@ -275,8 +279,8 @@ def _spans(calls: Iterator[_Call], groups: dict[str, Sequence[int]]) -> Iterator
         else:
             name = collective(entry.operation) or UNKNOWN_CALL
             begin = Begin(ts, 0, "coll", name, group, entry.number - 1)
-            if not batched:
-                _add_size(begin, entry)
+            if not batched and "sparse" not in entry.operation:
+                _add_size(begin, entry, out)
         if not finished:
             yield Span(begin, None)
         else:
@@ -291,9 +295,28 @@ def _global_rank(index: int, group: str, groups: dict[str, Sequence[int]]) -> in
     return index if group == WORLD and index < MAX_WORLD else None
 
 
-def _add_size(begin: Begin, entry: _Entry) -> None:
-    match entry.input_sizes, entry.input_dtypes:
-        case [list() | tuple() as shape], [str(dtype)] if len(shape) <= _MAX_DIMENSIONS:
-            if "sparse" not in entry.operation and all(type(size) is int for size in shape):
-                begin.bytes = comparable_bytes(begin.name, math.prod(shape), dtype)
-                begin.dtype = None if begin.bytes is None else dtype[:32].lower()
+def _add_size(begin: Begin, entry: _Entry, out: Output) -> None:
+    try:
+        tensor = _only_tensor(entry)
+    except ValueError as error:
+        out.skip(1, f"collective {entry.number} of {entry.group} is not compared by size: {error}")
+        return
+    if tensor:
+        elements, dtype = tensor
+        begin.bytes = comparable_bytes(begin.name, elements, dtype)
+        begin.dtype = None if begin.bytes is None else dtype
+
+
+def _only_tensor(entry: _Entry) -> tuple[int, str] | None:
+    """Its number of elements and its type. None if the call states no tensor, or several."""
+    stated = entry.input_sizes, entry.input_dtypes
+    match stated:
+        case (None | [] | [[*_], [*_], *_], _) | (_, None):
+            return None
+    try:
+        (shape,), (dtype,) = msgspec.convert(stated, _OneTensor, strict=False)
+    except msgspec.ValidationError:
+        raise ValueError('input_sizes and input_dtypes must be like [[4, 8]], ["Float"]') from None
+    if item_bytes(dtype.strip()) is None:
+        raise ValueError(f"its input_dtypes holds the unknown type {dtype!r}")
+    return math.prod(shape), dtype.strip().lower()

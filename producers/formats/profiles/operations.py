@@ -27,9 +27,10 @@ _EVEN = frozenset(
 )
 _ITEM_BYTES = {
     **dict.fromkeys(("bool", "byte", "char", "float8_e4m3fn", "float8_e5m2"), 1),
-    **dict.fromkeys(("short", "half", "bfloat16"), 2),
-    **dict.fromkeys(("int", "float"), 4),
-    **dict.fromkeys(("long", "double", "complexfloat"), 8),
+    **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"), 1),
+    **dict.fromkeys(("short", "uint16", "half", "bfloat16"), 2),
+    **dict.fromkeys(("int", "uint32", "float", "complexhalf"), 4),
+    **dict.fromkeys(("long", "uint64", "double", "complexfloat"), 8),
     "complexdouble": 16,
 }
 _DECORATION = re.compile(r"^nccl|_|coalesced$|oop$")
@@ -47,7 +48,11 @@ def kernel_operation(name: str) -> str | None:
     return match[1] or "" if match else None
 
 
+def item_bytes(dtype: str) -> int | None:
+    return _ITEM_BYTES.get(dtype[:32].lower())
+
+
 def comparable_bytes(operation: str, elements: int, dtype: str) -> int | None:
     """The size of a call's input, where all ranks must agree on it."""
-    item = _ITEM_BYTES.get(dtype[:32].lower())
+    item = item_bytes(dtype)
     return elements * item if item and operation in _EVEN and 0 <= elements < 2**56 else None

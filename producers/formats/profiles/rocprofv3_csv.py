@@ -11,6 +11,7 @@ from rankwatch.errors import InputError
 from rankwatch.producers.formats.base import Output, Reader
 from rankwatch.producers.formats.profiles.rocprofv3 import SOURCE, Record, Run, emit, matters
 from rankwatch.producers.formats.profiles.spans import rank_in
+from rankwatch.producers.formats.terminal import COLOUR
 from rankwatch.producers.gunzip import GZIP_MAGIC, Gunzip
 from rankwatch.producers.lines import Block, Lines, Transcoder
 
@@ -23,7 +24,6 @@ _INTEGER = re.compile(r"(\d{1,3}(?:[,.' \xa0\u202f]\d{3})+|\d+)(?:[.,]0{1,2})?",
 _KINDS = ("rccl_api", "regions", "kernel", "hip_api")
 """The first of these that a process has written speaks for the others."""
 _NAME = re.compile(rf"(.*?)({'|'.join(_KINDS)})_trace\.csv(?:\.gz)?")
-_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _PID = re.compile(r"(\d{1,9})_")
 _PIECE_BYTES = 128 << 10
 
@@ -154,7 +154,7 @@ class _Table:
 
 
 def _cells(text: str, delimiter: str) -> list[str]:
-    plain = _COLOUR.sub("", text).lstrip("\ufeff")
+    plain = COLOUR.sub("", text).lstrip("\ufeff")
     row = next(csv.reader([plain], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in row]
 
@@ -211,9 +211,10 @@ def _blocks(path: Path) -> Iterator[Block]:
     with path.open("rb") as file:
         gunzip = Gunzip() if file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC) else None
         while data := file.read(_PIECE_BYTES):
-            for piece in gunzip.feed(data) if gunzip else (data,):
-                transcoder = transcoder or Transcoder(piece)
-                yield from lines.feed(transcoder.feed(piece))
+            for unpacked in gunzip.feed(data) if gunzip else (data,):
+                for at in range(0, len(unpacked), _PIECE_BYTES):
+                    transcoder = transcoder or Transcoder(unpacked)
+                    yield from lines.feed(transcoder.feed(unpacked[at : at + _PIECE_BYTES]))
     yield from lines.flush()
     if gunzip and gunzip.problem:
         raise InputError(gunzip.problem)

@@ -21,6 +21,7 @@ from rankwatch.events import (
     Size,
 )
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
+from rankwatch.producers.formats.base import Output
 from rankwatch.producers.formats.profiles.document import Document
 from rankwatch.producers.formats.profiles.operations import (
     collective,
@@ -174,6 +175,32 @@ class _Window:
         return bool(self.steps) and call.start < self.steps[0].start
 
 
+class _Groups:
+    """The groups that a trace's calls use."""
+
+    def __init__(self, job: _Job, out: Output) -> None:
+        self.members: dict[str, Sequence[int]] = {}
+        self._listed = {config.pg_name: config for config in job.pg_config}
+        self._world = range(job.world_size or 0)
+        self._out = out
+
+    def of(self, args: _Args) -> str | None:
+        """The name of a call's group, or None if its members are not known."""
+        key = str(args.group or 0)
+        config = self._listed.get(key) or _Config(key, args.description)
+        name = group_name(key, config.pg_desc)
+        if name in self.members:
+            return name
+        ranks = self._world if name == WORLD else members_in(config.ranks) or members_in(args.ranks)
+        if not ranks and name != WORLD:
+            return None
+        if len(self.members) >= MAX_GROUPS:
+            self._out.skip(1, f"over {MAX_GROUPS:,} groups: a call of {name} is not paired")
+            return None
+        self.members[name] = ranks
+        return name
+
+
 class TorchProfilerReader(Document):
     name = "torch-profiler"
     signature = re.compile(rb'"(?:traceEvents|distributedInfo|deviceProperties)"\s*:')
@@ -183,7 +210,7 @@ class TorchProfilerReader(Document):
         window = self._window(trace)
         job = trace.distributed_info
         spans = list(window.step_spans())
-        groups: dict[str, Sequence[int]] = {}
+        groups = _Groups(job, self._out)
         spans += _call_spans(window, job, groups)
         if not spans:
             raise InputError(
@@ -206,7 +233,8 @@ class TorchProfilerReader(Document):
             gaps=("begins",),
         )
         events: list[Event] = [
-            Group(start_ns, name, compress(sorted(set(ranks)))) for name, ranks in groups.items()
+            Group(start_ns, name, compress(sorted(set(ranks))))
+            for name, ranks in groups.members.items()
         ]
         # Ids count on from the start time, so they also increase from one window to the next.
         self._out.emit(meta, events + in_time_order(spans, start_ns))
@@ -226,17 +254,16 @@ class TorchProfilerReader(Document):
         return window
 
 
-def _call_spans(window: _Window, job: _Job, groups: dict[str, Sequence[int]]) -> Iterator[Span]:
-    """Numbers the collectives of each group, and adds the groups that it meets to `groups`."""
+def _call_spans(window: _Window, job: _Job, groups: _Groups) -> Iterator[Span]:
+    """Numbers the collectives of each group."""
     calls = window.calls()
-    listed = {config.pg_name: config for config in job.pg_config}
     # PyTorch gives each NCCL group a stream of its own.
     one_group = job.pg_count <= 1 and len({kernel.thread for kernel in window.kernels}) <= 1
     first = int(window.steps[0].label) * _CALLS_PER_STEP if window.steps else 0
     counts: Counter[str] = Counter()
     for call in calls:
         name = collective(call.label) or (UNKNOWN_CALL if call.label in ("", "Generic") else None)
-        group = _group(call.args, listed, job, groups) if one_group or call.args.group else None
+        group = groups.of(call.args) if one_group or call.args.group not in (None, "") else None
         if name is None or group is None or window.is_left_over(call):
             # It cannot be paired with other ranks' calls, yet it is not the rank's own work.
             label = name or call.label.partition(" ")[0][:64]
@@ -248,20 +275,3 @@ def _call_spans(window: _Window, job: _Job, groups: dict[str, Sequence[int]]) ->
         begin = Begin(call.start, 0, "coll", name, group, first + counts[group], bytes=size)
         counts[group] += 1
         yield Span(begin, call.end)
-
-
-def _group(
-    args: _Args, listed: dict[str, _Config], job: _Job, groups: dict[str, Sequence[int]]
-) -> str | None:
-    key = str(args.group or 0)
-    config = listed.get(key) or _Config(key, args.description)
-    name = group_name(key, config.pg_desc)
-    if name not in groups:
-        if name == WORLD:
-            ranks: Sequence[int] = range(job.world_size or 0)
-        elif not (ranks := members_in(config.ranks) or members_in(args.ranks)):
-            return None
-        if len(groups) >= MAX_GROUPS:
-            return None
-        groups[name] = ranks
-    return name

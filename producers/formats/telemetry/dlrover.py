@@ -11,7 +11,7 @@ import orjson
 from rankwatch.events import TRACE_VERSION, Begin, Cancel, End, Event, Exit, Meta, Note, Off
 from rankwatch.limits import MAX_OPEN_SPANS, MAX_WORLD
 from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, recall, time_ns
+from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 from rankwatch.units import SECOND
 
 _TEXT = re.compile(
@@ -112,7 +112,7 @@ class DlroverReader(LineReader):
             return
         ts = trainer.clock(moment)
         if record.type == "begin":
-            events = _begin(trainer, record, ts)
+            events = self._make_room(trainer, record, ts) + _begin(trainer, record, ts)
         elif record.type == "end":
             events = _end(trainer, record, ts)
         else:
@@ -120,6 +120,15 @@ class DlroverReader(LineReader):
             trainer.ended |= any(isinstance(event, Exit) for event in events)
         if events:
             self._out.emit(trainer.meta, events)
+
+    def _make_room(self, trainer: _Trainer, record: _Record, ts: int) -> list[Event]:
+        spans = trainer.spans
+        if record.id in spans:
+            return [Cancel(ts, spans.pop(record.id))]
+        if len(spans) < MAX_OPEN_SPANS:
+            return []
+        self._skip(f"over {MAX_OPEN_SPANS:,} spans are open, so the oldest is dropped")
+        return [Cancel(ts, spans.pop(next(iter(spans))))]
 
     def _trainer(self, record: _Record, moment: datetime) -> _Trainer | None:
         """None for the agent and the master, which write to rank 0's file without being it."""
@@ -142,25 +151,22 @@ class DlroverReader(LineReader):
             )
             return _Trainer(meta, meta.ts)
 
-        return recall(self._trainers, pid, start)
+        return self._recall(self._trainers, pid, start)
 
 
 def _begin(trainer: _Trainer, record: _Record, ts: int) -> list[Event]:
-    spans = trainer.spans
-    displaced = next(iter(spans)) if len(spans) >= MAX_OPEN_SPANS else record.id
-    events: list[Event] = [Cancel(ts, spans.pop(displaced))] if displaced in spans else []
-    span = spans[record.id] = trainer.begun
+    span = trainer.spans[record.id] = trainer.begun
     trainer.begun += 1
     if record.name != "#step":
         label = name(record.name.lstrip("#").replace("##", "/"))
         phase = _PHASES.get(record.name)
-        return [*events, Begin(ts, span, "phase" if phase else "call", phase or label)]
+        return [Begin(ts, span, "phase" if phase else "call", phase or label)]
     trainer.stepped = True
     if str(record.content.get("step_type") or "train").lower() != "train":
-        return [*events, Begin(ts, span, "phase", "eval")]
+        return [Begin(ts, span, "phase", "eval")]
     step = record.content.get("global_step")
     step = step if type(step) is int and abs(step) <= 2**62 else None
-    return [*events, Begin(ts, span, "step", "step", step=step)]
+    return [Begin(ts, span, "step", "step", step=step)]
 
 
 def _end(trainer: _Trainer, record: _Record, ts: int) -> list[Event]:

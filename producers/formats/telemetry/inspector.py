@@ -26,7 +26,7 @@ from rankwatch.events import (
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES
 from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.telemetry.records import LineReader, name, recall
+from rankwatch.producers.formats.telemetry.records import LineReader, name
 from rankwatch.units import SECOND
 
 HELD_RECORDS = 100
@@ -144,7 +144,7 @@ class InspectorReader(LineReader):
         if (call := _call(line)) is None:
             return
         key = name(line.metadata.hostname.strip()), line.metadata.pid
-        process = recall(self._processes, key, lambda: _Process(*key))
+        process = self._recall(self._processes, key, lambda: _Process(*key))
         if len(process.comms) < MAX_GROUPS:
             process.comms[call.comm] = None
         if process.meta is None:
@@ -156,14 +156,14 @@ class InspectorReader(LineReader):
         if call.comm.n_ranks > process.largest:
             self._out.emit(meta, [Off(call.start, "a larger communicator shows its global rank")])
             meta = self._identify(process, call.start)
-        self._out.emit(meta, _events(process, call))
+        self._out.emit(meta, self._events(process, call))
 
     def _release(self, process: _Process) -> None:
         calls, process.held = process.held, []
         process.comparable = _in_order(calls)
         meta = self._identify(process, min(call.start for call in calls))
         for call in calls:
-            self._out.emit(meta, _events(process, call))
+            self._out.emit(meta, self._events(process, call))
 
     def _identify(self, process: _Process, ts: int) -> Meta:
         world = _world(process.comms)
@@ -181,6 +181,30 @@ class InspectorReader(LineReader):
             gaps=_GAPS if process.comparable else (*_GAPS, "calls"),
         )
         return process.meta
+
+    def _events(self, process: _Process, call: _Call) -> list[Event]:
+        span = process.begun
+        process.begun += 1
+        # The plugin counts each operation of a communicator apart.
+        group = name(f"{call.comm.id.lower()}/{call.name if call.peer is None else 'p2p'}")
+        lane = None if call.peer is None else (group, call.name, call.peer)
+        crowded = (group not in process.groups and len(process.groups) >= MAX_GROUPS) or (
+            lane and lane not in process.transfers and len(process.transfers) >= MAX_LANES
+        )
+        if crowded:
+            self._skip(f"over {MAX_GROUPS:,} groups or {MAX_LANES:,} peers: a call is only timed")
+        if crowded or not process.comparable:
+            return [Begin(call.start, span, "call", call.name), End(call.end, span)]
+        events: list[Event] = []
+        if group not in process.groups:
+            process.groups.add(group)
+            events.append(Group(call.start, group, [], call.comm.n_ranks, call.comm.rank))
+        cat, seq = "coll", call.seq
+        if lane:
+            cat, seq = "p2p", process.transfers.get(lane, 0)
+            process.transfers[lane] = seq + 1
+        begin = Begin(call.start, span, cat, call.name, group, seq, call.peer, call.bytes)
+        return [*events, begin, End(call.end, span)]
 
 
 def _decode(text: str) -> _Line:
@@ -243,24 +267,3 @@ def _in_order(calls: Sequence[_Call]) -> bool:
             ends[call.comm.id] = call.end
     elapsed_ns = max(call.end for call in calls) - min(call.start for call in calls)
     return disorder_ns <= _MOST_DISORDER * elapsed_ns
-
-
-def _events(process: _Process, call: _Call) -> list[Event]:
-    span = process.begun
-    process.begun += 1
-    # The plugin counts each operation of a communicator apart.
-    group = name(f"{call.comm.id.lower()}/{call.name if call.peer is None else 'p2p'}")
-    crowded = group not in process.groups and len(process.groups) >= MAX_GROUPS
-    if not process.comparable or crowded or len(process.transfers) >= MAX_LANES:
-        return [Begin(call.start, span, "call", call.name), End(call.end, span)]
-    events: list[Event] = []
-    if group not in process.groups:
-        process.groups.add(group)
-        events.append(Group(call.start, group, [], call.comm.n_ranks, call.comm.rank))
-    cat, seq = "coll", call.seq
-    if call.peer is not None:
-        lane = group, call.name, call.peer
-        cat, seq = "p2p", process.transfers.get(lane, 0)
-        process.transfers[lane] = seq + 1
-    begin = Begin(call.start, span, cat, call.name, group, seq, call.peer, call.bytes)
-    return [*events, begin, End(call.end, span)]

@@ -11,7 +11,7 @@ from datetime import date
 from rankwatch.events import TRACE_VERSION, Begin, Cancel, End, Meta
 from rankwatch.limits import MAX_OPEN_SPANS
 from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, recall, time_ns
+from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 from rankwatch.units import SECOND
 
 _PROVIDER = "nccl_ofi_plugin:"
@@ -74,7 +74,9 @@ class LttngReader(LineReader):
         ts = self._now_ns = self._time(event["time"])
         host, pid = event["host"], fields.get("vpid")
         key = host, fields.get("pid_ns"), pid
-        process = recall(self._processes, key, lambda: _Process(self._meta(ts, host, pid, key)))
+        process = self._recall(
+            self._processes, key, lambda: _Process(self._meta(ts, host, pid, key))
+        )
         earlier = process.requests.pop(fields["request"], None)
         if earlier is not None:
             # A retry frees its request without an event, and so does a lost completion.
@@ -98,6 +100,7 @@ class LttngReader(LineReader):
         requests = process.requests
         if len(requests) >= MAX_OPEN_SPANS:
             self._out.emit(process.meta, [Cancel(ts, requests.pop(next(iter(requests))))])
+            self._skip(f"over {MAX_OPEN_SPANS:,} transfers are open, so the oldest is dropped")
         label = f"{kind} dev {fields['dev']}" if "dev" in fields else kind
         size = min(fields["size"], 2**62) if "size" in fields else None
         self._out.emit(process.meta, [Begin(ts, process.begun, "net", label, bytes=size)])

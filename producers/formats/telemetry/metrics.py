@@ -7,7 +7,8 @@ from typing import NamedTuple
 from rankwatch.errors import InputError
 from rankwatch.events import TRACE_VERSION, Gauge, Meta
 from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, recall, time_ns
+from rankwatch.producers.formats.bounded import keep
+from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 
 SOURCE = "gpu-metrics"
 NO_METRIC = (
@@ -99,7 +100,8 @@ class MetricsReader(LineReader):
     def _read_line(self, text: str) -> None:
         if reading := parse(text):
             ts = reading.ts or self._out.read_ns or 0
-            meta = recall(self._hosts, reading.host, lambda: self._meta(reading, ts))
+            host = reading.host
+            meta = self._hosts.get(host) or keep(self._hosts, host, self._meta(reading, ts))
             self._out.emit(meta, [reading.gauge(ts)])
 
     def _meta(self, reading: Reading, ts: int) -> Meta:

@@ -3,8 +3,9 @@
 import pytest
 
 from rankwatch.events import Begin, End, Exit, Group, Note, Off, Timeout
-from tests.support.logs import Read, analyze, call, close, info, init, verdicts, warning
+from tests.support.logs import Read, call, close, info, init, warning
 from tests.support.tailing import Bench, append
+from tests.support.verdicts import analyze, verdicts
 
 
 def test_calls_are_counted_per_communicator_and_per_peer():
@@ -161,7 +162,7 @@ def test_dated_calls_name_the_rank_that_stopped(tmp_path):
     lines.append("[1750000640.0] " + warning("the job is being cancelled").lstrip())
     (tmp_path / "job.log").write_text("".join(lines))
 
-    assert verdicts(analyze(tmp_path)) == [("hang", [2])]
+    assert verdicts(tmp_path) == [("hang", [2])]
 
 
 def test_a_restarted_tailer_repeats_and_loses_nothing(tmp_path):
@@ -191,4 +192,4 @@ def test_public_logs_give_their_counts_and_no_alarm(shared, folder, counts):
     job = analyze(shared / folder)
 
     assert [sum(len(read.of(rank, End)) for read in reads) for rank in (0, 1)] == counts
-    assert (job["spans"], job["skipped_lines"], verdicts(job)) == (sum(counts), 0, [])
+    assert (job["spans"], job["skipped_lines"], job["incidents"]) == (sum(counts), 0, [])

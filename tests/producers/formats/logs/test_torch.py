@@ -4,7 +4,8 @@ import orjson
 import pytest
 
 from rankwatch.events import UNKNOWN_CALL, Begin, End, Exit, Group, Timeout
-from tests.support.logs import Read, analyze, header, status, timed_out, timeout, verdicts
+from tests.support.logs import Read, header, status, timed_out, timeout
+from tests.support.verdicts import verdicts
 
 OLD_HEADER = "[E ProcessGroupNCCL.cpp:828] "
 AWAITS_ID = (
@@ -41,7 +42,7 @@ def summary(rank, code, host="node-b"):
 def judge(tmp_path):
     def judge(text, *flags):
         (tmp_path / "job.log").write_text(text)
-        return verdicts(analyze(tmp_path, *flags))
+        return verdicts(tmp_path, *flags)
 
     return judge
 
@@ -161,13 +162,19 @@ def test_a_cut_message_is_counted():
     assert read.decoder.problems == ["job.log:3: a damaged watchdog message"]
 
 
+def test_a_group_past_the_limit_is_counted():
+    lines = (header(1) + status(1, group=f"ID {n} PG GUID {n}") for n in range(1, 66))
+
+    assert Read("".join(lines)).decoder.problems == ["job.log:65: a rank reports over 64 groups"]
+
+
 def test_the_recorded_cases_get_their_verdicts(shared):
     folders = sorted((shared / "cases" / "logs").iterdir())
     assert folders
     for folder in folders:
         truth = orjson.loads((folder / "truth.json").read_bytes())
         size = ("--world-size", str(truth["world_size"])) if "world_size" in truth else ()
-        found = verdicts(analyze(folder, *size))
+        found = verdicts(folder, *size)
 
         assert len(found) == bool(truth["kinds"]), folder.name
         for kind, culprits in found:

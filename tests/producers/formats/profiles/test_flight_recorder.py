@@ -4,9 +4,11 @@ import orjson
 import pytest
 
 from rankwatch.events import Begin, End, Group, Meta, Timeout
-from tests.support.profiles import MS, analyze, begins, dump, entry, saved_forms, verdicts
+from rankwatch.limits import MAX_GROUPS
+from tests.support.profiles import MS, begins, dump, entry, saved_forms
 from tests.support.records import EPOCH, decode
 from tests.support.tailing import Bench
+from tests.support.verdicts import analyze, verdicts
 
 PIPELINE = ("7", "PP")
 GROUPS = {"0": ("default_pg", [0, 1, 2, 3]), "7": ("PP", [1, 3])}
@@ -78,6 +80,42 @@ def test_a_damaged_entry_is_a_counted_skip():
     decoder, events = read(dump([entry(1), entry(2, time_created_ns=-5), None]))
     assert (len(begins(events)), decoder.skipped) == (1, 2)
     assert "entry 2" in decoder.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "size", "skipped"),
+    [
+        ([["4", "8"]], 128, 0),
+        ([[4.0, 8]], 128, 0),
+        ([[]], 4, 0),
+        ([[4], [8]], None, 0),
+        ([], None, 0),
+        (None, None, 0),
+        ([[4, "eight"]], None, 1),
+        ([[-4, -8]], None, 1),
+        ([4, 8], None, 1),
+        ("[[4, 8]]", None, 1),
+    ],
+)
+def test_an_edited_size_is_read_or_counted(sizes, size, skipped):
+    decoder, events = read(dump([entry(1, input_sizes=sizes)]))
+    assert ([begin.bytes for begin in begins(events)], decoder.skipped) == ([size], skipped)
+    assert all("input_sizes" in problem for problem in decoder.problems)
+
+
+def test_an_edited_type_is_read_or_counted():
+    decoder, events = read(dump([entry(1, input_dtypes=[" float "]), entry(2, input_dtypes=["x"])]))
+    assert [(begin.bytes, begin.dtype) for begin in begins(events)] == [
+        (128, "float"),
+        (None, None),
+    ]
+    (problem,) = decoder.problems
+    assert problem.endswith("unknown type 'x'")
+
+
+def test_groups_past_the_limit_are_counted():
+    decoder, _ = read(dump([entry(1, group=(str(n), "")) for n in range(1, MAX_GROUPS + 2)]))
+    assert decoder.problems == ["rank_1:1: over 1,024 groups: the rest have no known members"]
 
 
 def test_data_that_holds_itself_is_not_walked():

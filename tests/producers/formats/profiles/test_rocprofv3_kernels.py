@@ -5,10 +5,12 @@ from contextlib import closing
 import orjson
 import pytest
 
+from rankwatch.limits import MAX_LINE_BYTES
 from rankwatch.producers.decoder import Decoder
-from tests.support.profiles import MS, analyze, begins, lengths, saved_forms, verdicts
+from tests.support.profiles import MS, begins, lengths, saved_forms
 from tests.support.records import decode
 from tests.support.tailing import Bench, append
+from tests.support.verdicts import analyze, verdicts
 
 GENERIC = "ncclDevKernel_Generic_1(ncclDevKernelArgsStorage<4096ul>, int)"
 # Name, correlation id, start, end.
@@ -122,6 +124,14 @@ def test_a_companion_may_be_saved_in_any_form_and_reports_its_own_bad_rows(tmp_p
     decoder, events = decode(path.read_bytes(), path=path)
     assert kernels_in(events) == JOINED
     assert [p.split(": ")[0] for p in decoder.problems] == [f"{tmp_path}/41_kernel_trace.csv.gz:8"]
+
+
+def test_a_gzipped_companion_has_the_same_longest_line(tmp_path):
+    path = save_csv(tmp_path)
+    text = kernel_csv(KERNELS) + "x" * (MAX_LINE_BYTES + 1) + "\n"
+    (tmp_path / "41_kernel_trace.csv").write_bytes(gzip.compress(text.encode()))
+    (problem,) = decode(path.read_bytes(), path=path)[0].problems
+    assert problem.endswith(":8: the line is too long")
 
 
 FORMS = saved_forms(results()) | {"rocpd": database()}

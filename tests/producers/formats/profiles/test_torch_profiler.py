@@ -2,8 +2,10 @@ import orjson
 import pytest
 
 from rankwatch.events import Group
-from tests.support.profiles import analyze, begins, lengths, saved_forms, verdicts
+from rankwatch.limits import MAX_GROUPS
+from tests.support.profiles import begins, lengths, saved_forms
 from tests.support.records import EPOCH, decode
+from tests.support.verdicts import analyze, verdicts
 
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 
@@ -75,10 +77,11 @@ def test_unescaped_bytes_in_a_name_do_no_harm():
         assert decode(data)[1] == read(RECORDS)
 
 
-def test_groups_come_from_a_kernels_arguments():
+@pytest.mark.parametrize("world_name", ["0", 0])
+def test_groups_come_from_a_kernels_arguments(world_name):
     args = {"Collective name": "allreduce", "In msg nelems": 8, "dtype": "Half"}
     pair = {"Process Group Name": "5", "Process Group Ranks": "[1, 3]", **args}
-    world = {"Process Group Name": "0", **args}
+    world = {"Process Group Name": world_name, **args}
     events = read(
         kernel("ncclDevKernel_Generic", 1, 5, 1, **pair) + kernel(ALL_REDUCE, 2, 6, 1, 8, **world),
         pg_count=2,
@@ -98,6 +101,15 @@ def test_groups_come_from_a_kernels_arguments():
 )
 def test_kernels_that_cannot_be_paired_are_not_numbered(records):
     assert {begin.cat for begin in begins(read(records))} - {"step"} == {"opaque"}
+
+
+def test_calls_in_groups_past_the_limit_are_counted():
+    records = []
+    for n in range(1, MAX_GROUPS + 2):
+        group = {"Process Group Name": str(n), "Process Group Ranks": "[1, 3]"}
+        records += kernel(ALL_REDUCE, n, n, 1, **group)
+    decoder, events = decode(orjson.dumps(trace(records)))
+    assert (len(begins(events, "coll")), decoder.skipped) == (MAX_GROUPS, 1)
 
 
 def test_bad_events_are_counted_and_an_empty_trace_is_explained():

@@ -4,7 +4,8 @@ import pytest
 
 from rankwatch.events import Begin, End, Exit, Meta, Note, Off
 from tests.support.records import decode
-from tests.support.telemetry import dlrover, of, verdict
+from tests.support.telemetry import dlrover, of
+from tests.support.verdicts import analyze
 
 
 def read(*lines, path="events_3.log"):
@@ -97,7 +98,7 @@ def test_a_rank_that_falls_behind_is_named(tmp_path):
                 lines.append(dlrover("#step", "END", step + 0.9))
         lines.append(dlrover("#warning", "BEGIN", 200, id="b2") if rank == 0 else b"")
         (tmp_path / f"events_{rank}.log").write_bytes(b"".join(lines))
-    (incident,) = verdict(tmp_path)["incidents"]
+    (incident,) = analyze(tmp_path)["incidents"]
     assert (incident["kind"], incident["culprits"]) == ("hang", [2])
 
 
@@ -115,7 +116,7 @@ def test_samples(shared, name, closed, left, longest_step_us):
     path = shared / "samples/dlrover" / name
     events = read(path.read_bytes(), path=path)
     assert (len(of(End, events)), len(of(Begin, events))) == (closed, closed + left)
-    job = verdict(path)
+    job = analyze(path)
     steps = next(row for row in job["operations"] if row["name"] == "step")
     assert (job["spans"], steps["longest_ns"]) == (closed, longest_step_us * 1000)
     assert job["incidents"] == []

@@ -5,7 +5,8 @@ import pytest
 from rankwatch.events import Begin, End, Group, Meta, Off
 from rankwatch.producers.formats.telemetry.inspector import HELD_RECORDS
 from tests.support.records import decode
-from tests.support.telemetry import inspector, of, verdict
+from tests.support.telemetry import inspector, of
+from tests.support.verdicts import analyze
 
 
 def test_a_record_is_a_span_in_a_group_of_its_communicator_and_operation():
@@ -76,7 +77,7 @@ def test_a_straggler_is_named_where_times_allow(tmp_path, slow, interval_us, ver
             lines[rank].append(inspector(seq, now_us, took_us, rank, **more))
     for rank in range(4):
         (tmp_path / f"node-1-pid{rank}.log").write_bytes(b"".join(lines[rank]))
-    job = verdict(tmp_path)
+    job = analyze(tmp_path)
     assert [incident["culprits"] for incident in job["incidents"]] == culprits
     assert job["spans"] == 600
 
@@ -91,5 +92,5 @@ def test_records_dumped_in_bulk_are_only_timed():
     ("name", "spans"), [("readme-examples", 2), ("exporter-readme-example", 1)]
 )
 def test_samples(shared, name, spans):
-    job = verdict(shared / f"samples/nccl-inspector/{name}.jsonl")
+    job = analyze(shared / f"samples/nccl-inspector/{name}.jsonl")
     assert (job["spans"], job["skipped_lines"], job["incidents"]) == (spans, 0, [])

@@ -72,3 +72,26 @@ def test_a_tailer_sends_each_event_once_across_a_restart(data, tmp_path):
     bench.drain()
     meta, *events = decode(data, path=NAME)[1]
     assert (bench.events[meta.rank], bench.repeats) == (events, 0)
+
+
+def send(n):
+    return inspector(0, 10, 0, p2p={"p2p": "Send", "p2p_peer": n + 1, "p2p_exec_time_us": 5})
+
+
+@pytest.mark.parametrize(
+    ("limit", "line"),
+    [
+        ("records.MAX_PROCESSES", lambda n: ofi("Send", pid=n)),
+        ("records.MAX_PROCESSES", lambda n: dlrover("#step", "BEGIN", pid=n)),
+        ("records.MAX_PROCESSES", lambda n: inspector(0, 10, 5, pid=n)),
+        ("lttng.MAX_OPEN_SPANS", lambda n: ofi("Send", request=n)),
+        ("dlrover.MAX_OPEN_SPANS", lambda n: dlrover("#save", "BEGIN", id=n)),
+        ("inspector.MAX_GROUPS", lambda n: inspector(0, 10, 5, comm=str(n))),
+        ("inspector.MAX_LANES", send),
+    ],
+)
+def test_what_passes_a_limit_is_counted(monkeypatch, limit, line):
+    monkeypatch.setattr(f"rankwatch.producers.formats.telemetry.{limit}", 2)
+    assert decode(line(0) + line(1), path=NAME)[0].problems == []
+    (problem,) = decode(line(0) + line(1) + line(2), path=NAME)[0].problems
+    assert problem.startswith(f"{NAME}:3: over ")

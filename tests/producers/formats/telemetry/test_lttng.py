@@ -2,7 +2,8 @@ import pytest
 
 from rankwatch.events import Begin, Cancel, End, Meta
 from tests.support.records import decode
-from tests.support.telemetry import of, ofi, verdict
+from tests.support.telemetry import of, ofi
+from tests.support.verdicts import analyze
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_discarded_events_are_counted_and_cancel_what_is_open():
     ],
 )
 def test_samples(shared, name, closed, left):
-    job = verdict(shared / f"samples/lttng/{name}.txt")
+    job = analyze(shared / f"samples/lttng/{name}.txt")
     assert (job["spans"], job["open_spans"], job["skipped_lines"]) == (closed, left, 0)
     assert sum(row["count"] for row in job["transfers"]) == closed
     assert job["incidents"] == []

@@ -3,7 +3,8 @@ import pytest
 from rankwatch.events import Gauge
 from rankwatch.producers.formats.telemetry.metrics import parse
 from tests.support.records import decode
-from tests.support.telemetry import of, tensor, verdict
+from tests.support.telemetry import of, tensor
+from tests.support.verdicts import analyze
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_a_file_without_the_metric_says_so():
 def test_readings_with_times_are_replayed(tmp_path):
     lines = (tensor(f"{0.5 * (n < 5)} {1_800_000_000_000 + n * 30_000}") for n in range(30))
     (tmp_path / "saved.prom").write_bytes(b"".join(lines))
-    assert [i["cause"] for i in verdict(tmp_path)["incidents"]] == ["gpu_idle"]
+    assert [i["cause"] for i in analyze(tmp_path)["incidents"]] == ["gpu_idle"]
 
 
 @pytest.mark.parametrize(
@@ -64,4 +65,4 @@ def test_samples(shared, name, count, total, hangs):
     path = shared / f"samples/{name}.prom"
     gauges = of(Gauge, decode(path.read_bytes())[1])
     assert (len(gauges), sum(g.value for g in gauges)) == (count, pytest.approx(total))
-    assert len(verdict(path)["incidents"]) == hangs
+    assert len(analyze(path)["incidents"]) == hangs
