@@ -4,6 +4,8 @@ A window describes a process whole, so a repeated or lost one corrupts nothing. 
 times are on the clock of that process's host.
 """
 
+from typing import Literal
+
 import msgspec
 
 from rankwatch.batches import Origin, Skips
@@ -18,12 +20,17 @@ OPPOSITE = {"send": "recv", "recv": "send"}
 Signature = tuple[str | None, int | None, str | None]
 """Operation, bytes and type of a collective. None where unknown or free to differ."""
 
+LaneOp = Literal["coll", "send", "recv"]
+Totals = dict[str, tuple[int, int, int]]
+"""Count, total and longest time, by span name."""
+
+_TOTALS = msgspec.msgpack.Decoder(Totals)
+
 
 class Lane(msgspec.Struct, array_like=True, gc=False):
     """One sequence of calls: a group's collectives, or the sends to or receives from one peer."""
 
-    op: str
-    """`coll`, `send` or `recv`."""
+    op: LaneOp
     name: str
     """The group's name, which may be empty for sends and receives."""
     digest: str
@@ -32,8 +39,9 @@ class Lane(msgspec.Struct, array_like=True, gc=False):
     entered: int
     """The number of calls begun: one more than the highest sequence number."""
     done: int
-    calls: list[Signature] = []
-    """The newest signatures. The last has sequence number `entered - 1`."""
+    calls: list[int] = []
+    """The newest calls, as indexes into `signatures`. The last has number `entered - 1`."""
+    signatures: list[Signature] = []
     seat: tuple[int, int] | None = None
     """The process's index and the group's size, where the members were not listed."""
 
@@ -102,8 +110,8 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     step: int | None = None
     place: str = ""
     """Where in the program the process is; equal each time it passes there."""
-    operations: dict[str, tuple[int, int, int]] = {}
-    """Count, total and longest time, by span name."""
+    packed_operations: bytes = b""
+    """See `operations`. Few windows are ever asked for them, so they travel as MessagePack."""
     heartbeat_ns: int = 0
     """The usual time between heartbeats; 0 for a process that writes none."""
     enqueues: bool = False
@@ -116,7 +124,7 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     timeout: Timeout | None = None
     notes: list[Note] = []
     gauges: list[Gauge] = []
-    transfers: dict[str, tuple[int, int, int]] = {}
+    transfers: Totals = {}
     """Like `operations`, for network transfers."""
     stuck_transfers: list[Begin] = []
     """The oldest open transfer of each name."""
@@ -132,6 +140,14 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def quiet_ns(self) -> int:
         return self.now_ns - self.progress_ns
+
+    @property
+    def operations(self) -> Totals:
+        """Of all spans that have closed. No verdict rests on them."""
+        try:
+            return _TOTALS.decode(self.packed_operations)
+        except (msgspec.DecodeError, ValueError):
+            return {}
 
 
 class Windows(msgspec.Struct, tag="windows", omit_defaults=True):

@@ -5,38 +5,36 @@ may add optional fields within a version; any other change needs a new version, 
 still read.
 """
 
+import threading
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 import msgspec
 import zstandard
 
-from rankwatch.batches import Batch
+from rankwatch.batches import Batch, Chunk
 from rankwatch.errors import FormatError
-from rankwatch.limits import MAX_UNPACKED_MESSAGE_BYTES
+from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_UNPACKED_MESSAGE_BYTES
+from rankwatch.packing import pack
 from rankwatch.windows import Pulse, Windows
 
 T = TypeVar("T")
 _MAGIC = b"RW"
-_INT64_MAX = 2**63 - 1
+_HEADER_BYTES = 4
+_UNREADABLE = (zstandard.ZstdError, msgspec.DecodeError, ValueError, RecursionError)
+_CACHED_BYTES = 64 << 10
+"""A message up to this size, unpacked, makes objects that still fit the CPU's cache."""
 
 
-def pack(value: object) -> bytes:
-    """MessagePack. Sums of a trace's absurd times may pass 64 bits, and are cut to fit.
+class _Zstd(threading.local):
+    """A context takes longer to set up than a small message to compress, and serves one thread."""
 
-    Cutting them here spares the stages a check on every event.
-    """
-    try:
-        return msgspec.msgpack.encode(value)
-    except OverflowError:
-        return msgspec.msgpack.encode(_clamped(msgspec.to_builtins(value, builtin_types=[bytes])))
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
 
 
-def _clamped(value: object) -> object:
-    if isinstance(value, dict):
-        return {_clamped(key): _clamped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return tuple(map(_clamped, value))
-    return max(-_INT64_MAX, min(value, _INT64_MAX)) if type(value) is int else value
+_ZSTD = _Zstd()
 
 
 class Codec(Generic[T]):
@@ -50,28 +48,66 @@ class Codec(Generic[T]):
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(shape)
 
     def encode(self, value: T) -> bytes:
-        packer = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        body = packer.compress(pack(value))
-        return self._prefix + bytes([self._version]) + body
+        return self._prefix + bytes([self._version]) + _ZSTD.compress(pack(value))
 
     def decode(self, frame: bytes) -> T:
         """Raises FormatError, and nothing else, for any frame that it cannot read."""
-        if len(frame) < 4 or not frame.startswith(self._prefix):
+        try:
+            return self._decoder.decode(self._unpack(frame))
+        except _UNREADABLE as error:
+            raise self._damaged(error) from None
+
+    def _unpack(self, frame: bytes) -> bytes:
+        if len(frame) < _HEADER_BYTES or not frame.startswith(self._prefix):
             raise FormatError(f"not a rankwatch {self._name}")
         if frame[3] > self._version:
             raise FormatError(
                 f"{self._name} has version {frame[3]}, and this release reads up to "
                 f"{self._version}: upgrade the workers before the producers"
             )
+        body = frame[_HEADER_BYTES:]
+        if not 0 <= zstandard.frame_content_size(body) <= self._limit:
+            raise FormatError(f"{self._name} unpacks to more than {self._limit} bytes")
+        return _ZSTD.decompress(body)
+
+    def _damaged(self, error: Exception) -> FormatError:
+        return FormatError(f"damaged {self._name}: {error}")
+
+
+class _Envelope(Batch):
+    chunks: list[msgspec.Raw] = []  # type: ignore[assignment]
+
+
+class _BatchCodec(Codec[Batch]):
+    _envelopes = msgspec.msgpack.Decoder(_Envelope)
+    _chunks = msgspec.msgpack.Decoder(Chunk)
+
+    def decode_in_parts(self, frame: bytes) -> Iterator[Batch]:
+        """Batches that mean what `decode` gives: for a large message, one for each chunk.
+
+        Events that are joined and freed before the next are decoded cost half as much.
+        """
         try:
-            if not 0 <= zstandard.frame_content_size(frame[4:]) <= self._limit:
-                raise FormatError(f"{self._name} unpacks to more than {self._limit} bytes")
-            return self._decoder.decode(zstandard.decompress(frame[4:]))
-        except (zstandard.ZstdError, msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise FormatError(f"damaged {self._name}: {error}") from None
+            body = self._unpack(frame)
+            if len(body) <= _CACHED_BYTES:
+                yield self._decoder.decode(body)
+                return
+            whole = self._envelopes.decode(body)
+            for number, raw in enumerate(whole.chunks or [None]):
+                chunks = [] if raw is None else [self._chunks.decode(raw)]
+                skips = [] if number else whole.skips
+                yield Batch(whole.job, whole.host, chunks, skips, whole.origin, whole.goodbye)
+        except _UNREADABLE as error:
+            raise self._damaged(error) from None
 
 
-BATCHES: Codec[Batch] = Codec("events message", b"E", 1, Batch, MAX_UNPACKED_MESSAGE_BYTES)
+def fits_a_message(frame: bytes) -> bool:
+    """Whether Kafka takes the frame, and a worker unpacks it."""
+    unpacked = zstandard.frame_content_size(memoryview(frame)[_HEADER_BYTES:])
+    return len(frame) <= MAX_MESSAGE_BYTES and unpacked <= MAX_UNPACKED_MESSAGE_BYTES
+
+
+BATCHES = _BatchCodec("events message", b"E", 1, Batch, MAX_UNPACKED_MESSAGE_BYTES)
 WINDOWS: Codec[Windows | Pulse] = Codec(
     "windows message", b"W", 1, Windows | Pulse, MAX_UNPACKED_MESSAGE_BYTES
 )

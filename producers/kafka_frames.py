@@ -3,29 +3,52 @@
 import logging
 from collections.abc import Iterator
 
-import zstandard
 from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk
 from rankwatch.events import Begin, End, Event, Heartbeat, Off
-from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_UNPACKED_MESSAGE_BYTES
-from rankwatch.wire import BATCHES
+from rankwatch.limits import MAX_NAME_CHARS
+from rankwatch.wire import BATCHES, fits_a_message
 
 log = logging.getLogger(__name__)
 
-_FRAME_HEADER_BYTES = 4
+_CHUNK_EVENTS = 384
+"""A worker decodes a large message chunk by chunk, and so many stay in its CPU's cache."""
 _KEPT_CHARS = 16 * MAX_NAME_CHARS
 
 
 def frames(batch: Batch) -> Iterator[bytes]:
     """The batch as one frame or, where that is too large, as several that mean the same."""
+    chunks = [piece for chunk in batch.chunks for piece in _cut(chunk, _CHUNK_EVENTS)]
+    return _fitting(replace(batch, chunks=chunks))
+
+
+def _fitting(batch: Batch) -> Iterator[bytes]:
     frame = BATCHES.encode(batch)
-    unpacked = zstandard.frame_content_size(memoryview(frame)[_FRAME_HEADER_BYTES:])
-    if len(frame) <= MAX_MESSAGE_BYTES and unpacked <= MAX_UNPACKED_MESSAGE_BYTES:
+    if fits_a_message(frame):
         yield frame
         return
     for part in _smaller(batch):
-        yield from frames(part)
+        yield from _fitting(part)
+
+
+def _cut(chunk: Chunk, most: int) -> list[Chunk]:
+    """The chunk in pieces of at most `most` events."""
+    pieces = []
+    standing, start = chunk.standing, 0
+    while len(chunk.events) - start > most:
+        pieces.append(_early(chunk, start, chunk.events[start : start + most], standing))
+        standing, start = [], start + most
+    if not pieces:
+        return [chunk]
+    rest = replace(chunk, first=chunk.first + start, events=chunk.events[start:], standing=[])
+    return [*pieces, rest]
+
+
+def _early(chunk: Chunk, start: int, events: list[Event], standing: list[Event]) -> Chunk:
+    """More follows an early piece, so it must not read as a process that has fallen silent."""
+    first = chunk.first + start
+    return replace(chunk, first=first, events=events, standing=standing, behind=True, idle_ns=0)
 
 
 def _smaller(batch: Batch) -> list[Batch]:
@@ -46,17 +69,13 @@ def _smaller(batch: Batch) -> list[Batch]:
 
 def _smaller_chunks(chunk: Chunk) -> list[Chunk]:
     events, standing = chunk.events, chunk.standing
-    # More follows an early part, so it must not read as a process that has fallen silent.
-    early = replace(chunk, events=[], behind=True, idle_ns=0)
     if standing and events:
-        return [early, replace(chunk, standing=[])]
+        return [_early(chunk, 0, [], standing), replace(chunk, standing=[])]
     if len(standing) > 1:
         half = len(standing) // 2
-        return [replace(early, standing=standing[:half]), replace(chunk, standing=standing[half:])]
+        return [_early(chunk, 0, [], standing[:half]), replace(chunk, standing=standing[half:])]
     if len(events) > 1:
-        half = len(events) // 2
-        late = replace(chunk, events=events[half:], first=chunk.first + half)
-        return [replace(early, events=events[:half]), late]
+        return _cut(chunk, (len(events) + 1) // 2)
     if standing:
         return [replace(chunk, standing=[_shortened(standing[0])])]
     log.warning("an event of rank %s is too large for a Kafka message: cut short", chunk.meta.rank)

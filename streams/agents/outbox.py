@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from rankwatch.errors import ServiceError
-from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_UNPACKED_MESSAGE_BYTES
 from rankwatch.streams.agents.bus import Bus, Outgoing, TooLargeError
 from rankwatch.streams.agents.health import Monitor
 from rankwatch.windows import Pulse, Windows
-from rankwatch.wire import WINDOWS, pack
+from rankwatch.wire import WINDOWS, fits_a_message
 
 _FULL_BYTES = 16 << 20
 _RETRY_S = 0.5
@@ -107,7 +106,7 @@ class Outbox:
 def frames(message: Windows) -> Iterator[bytes | None]:
     """Encode a message, in parts if it is too large. None stands for a part that cannot fit."""
     frame = WINDOWS.encode(message)
-    if len(frame) <= MAX_MESSAGE_BYTES and len(pack(message)) <= MAX_UNPACKED_MESSAGE_BYTES:
+    if fits_a_message(frame):
         yield frame
         return
     groups, windows, skips = list(message.groups.items()), message.windows, message.skips

@@ -52,7 +52,8 @@ class JoinPartition(Partition):
         self._joiner = Joiner(self.slot.partition, snapshot)
 
     def _apply(self, frame: bytes) -> None:
-        self._outbox.put(self._joiner.apply(BATCHES.decode(frame), time.time_ns()))
+        for batch in BATCHES.decode_in_parts(frame):
+            self._outbox.put(self._joiner.apply(batch, time.time_ns()))
 
     async def _save(self, lease: Lease, offset: int) -> None:
         self._outbox.put(self._joiner.flush(time.time_ns(), force=True))

@@ -1,7 +1,7 @@
 """One attempt at one tick: which ranks can be seen, and in what condition."""
 
 from collections import defaultdict
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from rankwatch.rules import Rules
 from rankwatch.streams.state.attempt import Attempt
@@ -13,7 +13,9 @@ from rankwatch.units import to_ns
 _MISSED_HEARTBEATS = 4
 
 
-class Sight(Enum):
+class Sight(IntEnum):
+    """An IntEnum, because a plain one is hashed by Python code, once for every rank and tick."""
+
     ALIVE = auto()
     UNRESPONSIVE = auto()
     """Its heartbeat has stopped, and its producer is at the end of its file."""

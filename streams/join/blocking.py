@@ -17,8 +17,10 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
     """Apply those calls, and yield the other events. Each must be applied before reading on."""
     calls, early_ends = process.calls, process.early_ends
     lanes, operations, marker = process.lanes, process.operations, process.marker
+    pending, overlaps = marker.pending, marker.overlaps
+    ended_ns = 0
     for begin in events:
-        if type(begin) is not Begin or calls or early_ends or marker.pending or marker.overlaps:
+        if type(begin) is not Begin or calls or early_ends or pending or overlaps:
             yield begin
             continue
         if begin.cat == "coll":
@@ -27,7 +29,7 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
             lane = lanes.get((begin.name, begin.peer or 0, begin.group))
         else:
             lane = None
-        if lane is None or begin.seq != lane.entered or begin.id != process.last_id + 1:
+        if lane is None or begin.seq != lane.done or begin.id - process.last_id != 1:
             yield begin
             continue
         end = next(events, None)
@@ -36,6 +38,7 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
             or end.id != begin.id
             or end.error is not None
             or end.dur_ns is not None
+            or lane.entered != lane.done
             or (took_ns := end.ts - begin.ts) < 0
             or (own_ns := begin.ts - marker.busy_until) < 0
             or (totals := operations.get(begin.name)) is None
@@ -45,25 +48,32 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
 
         process.last_id = process.last_done_id = begin.id
         process.last_call = begin
-        if end.ts > process.progress_ns:
-            process.progress_ns = end.ts
         totals[0] += 1
         totals[1] += took_ns
         if took_ns > totals[2]:
             totals[2] = took_ns
 
-        lane.entered = lane.done = lane.entered + 1
-        lane.closed += 1
+        lane.entered = lane.done = lane.done + 1
         lane.wait_ns += took_ns
         if lane.peer is None:
-            lane.recent.append(begin)
+            model = lane.model
+            if (
+                model is not None
+                and begin.bytes == model.bytes
+                and begin.name == model.name
+                and begin.dtype == model.dtype
+            ):
+                lane.recent.append(lane.model_code)
+            else:
+                lane.note(begin)
         elif not marker.saw_p2p:
             marker.saw_p2p = True
             marker.upstream = lane.peer if lane.op == "recv" else None
 
-        marker.busy_until = end.ts
+        marker.busy_until = ended_ns = end.ts
         marker.wait_ns += took_ns
         if took_ns > marker.longest_wait_ns:
             marker.longest_wait_ns = took_ns
         if own_ns > marker.longest_own_ns:
             marker.longest_own_ns = own_ns
+    process.progress_ns = max(process.progress_ns, ended_ns)

@@ -9,9 +9,11 @@ import msgspec
 from rankwatch import ranks
 from rankwatch.events import UNKNOWN_CALL, Begin
 from rankwatch.ranks import RankItem
-from rankwatch.windows import Lane, Signature
+from rankwatch.windows import Lane, LaneOp, Signature
 
-SIGNATURES_PER_WINDOW = 256
+_CALLS_PER_WINDOW = 256
+_FEW_SIGNATURES = 8
+"""Up to so many are cheaper to send again than to sort out."""
 
 LaneKey = str | tuple[str, int, str | None]
 """A group's name; or the direction, peer and group of sends or receives."""
@@ -40,32 +42,67 @@ class Declared(msgspec.Struct, gc=False):
 @dataclass(slots=True)
 class LaneState:
     index: int
-    op: str
+    op: LaneOp
     name: str
     peer: int | None
     entered: int
     done: int
     marked: int
     """`done` at the last mark."""
-    closed: int = 0
-    """Calls that ended since the last mark. It falls short of `done - marked` by the lost ones."""
+    missed: int = 0
+    """Of the calls from `marked` to `done`, how many were not seen to end."""
     wait_ns: int = 0
-    recent: list[Begin] = field(default_factory=list)
+    recent: list[int] = field(default_factory=list)
     """Collectives with consecutive numbers up to `entered`, not yet reported or still open."""
+    codes: dict[Signature, int] = field(default_factory=dict)
+    """What the numbers in `recent` stand for. They count up from 0."""
+    model: Begin | None = None
+    """A call like the newest one, which the next is likely to repeat."""
+    model_code: int = 0
+
+    def note(self, call: Begin) -> None:
+        """Add a collective to `recent`."""
+        model = self.model
+        if (
+            model is None
+            or call.bytes != model.bytes
+            or call.name != model.name
+            or call.dtype != model.dtype
+        ):
+            self.model = call
+            self.model_code = self.codes.setdefault(_signature(call), len(self.codes))
+        self.recent.append(self.model_code)
 
     def report(self, group: Declared | None) -> Lane:
-        """The lane for a window. Signatures of finished calls are reported once."""
-        recent = self.recent[-SIGNATURES_PER_WINDOW:]
-        calls: list[Signature] = [
-            (call.name, call.bytes, call.dtype)
-            if call.name in SAME_SIZE
-            else (None if call.name == UNKNOWN_CALL else call.name, None, call.dtype)
-            for call in recent
-        ]
-        unfinished = self.entered - self.done
-        self.recent = recent[-unfinished:] if unfinished > 0 else []
+        """The lane for a window. Finished calls are reported once."""
         digest, seat = (group.digest, group.seat) if group else ("", None)
-        return Lane(self.op, self.name, digest, self.peer, self.entered, self.done, calls, seat)
+        calls = self.recent
+        if not calls:
+            return Lane(self.op, self.name, digest, self.peer, self.entered, self.done, seat=seat)
+        del calls[:-_CALLS_PER_WINDOW]
+        if len(self.codes) > _FEW_SIGNATURES:
+            signatures, codes = list(self.codes), dict[Signature, int]()
+            calls = [codes.setdefault(signatures[code], len(codes)) for code in calls]
+            self.codes, self.model = codes, None
+        unfinished = self.entered - self.done
+        self.recent = calls[-unfinished:] if unfinished > 0 else []
+        return Lane(
+            self.op,
+            self.name,
+            digest,
+            self.peer,
+            self.entered,
+            self.done,
+            calls,
+            [*self.codes],
+            seat,
+        )
+
+
+def _signature(call: Begin) -> Signature:
+    if call.name in SAME_SIZE:
+        return call.name, call.bytes, call.dtype
+    return None if call.name == UNKNOWN_CALL else call.name, None, call.dtype
 
 
 @lru_cache(maxsize=256)

@@ -118,9 +118,10 @@ def _take_counts(lanes: Iterable[LaneState]) -> tuple[list[int], list[int], bool
     waits, calls, lossy = [], [], False
     for lane in lanes:
         count = lane.done - lane.marked
-        if count > lane.closed and (count - lane.closed) * _CALLS_PER_TOLERATED_LOSS > lane.closed:
-            lossy = True
+        if lane.missed:
+            lossy |= lane.missed * _CALLS_PER_TOLERATED_LOSS > count - lane.missed
+            lane.missed = 0
         waits.append(lane.wait_ns)
         calls.append(count)
-        lane.marked, lane.closed, lane.wait_ns = lane.done, 0, 0
+        lane.marked, lane.wait_ns = lane.done, 0
     return waits, calls, lossy

@@ -19,7 +19,7 @@ from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
-from rankwatch.windows import EXCUSED_PHASES, OPPOSITE
+from rankwatch.windows import EXCUSED_PHASES, OPPOSITE, LaneOp
 
 _SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
 _NESTING = 8
@@ -109,9 +109,12 @@ class Process:
                 if took_ns > totals[2]:
                     totals[2] = took_ns
                 lane = lanes[key]
-                if (seq := begin.seq or 0) >= lane.done:
+                seq = begin.seq or 0
+                if seq >= lane.done:
+                    lane.missed += seq - lane.done
                     lane.done = seq + 1
-                lane.closed += 1
+                else:
+                    lane.missed -= 1
                 lane.wait_ns += took_ns
                 if event.id > self.last_done_id:
                     self.last_done_id = event.id
@@ -172,7 +175,7 @@ class Process:
             if lane.peer is None:
                 if seq > lane.entered:
                     lane.recent.clear()
-                lane.recent.append(event)
+                lane.note(event)
             lane.entered = seq + 1
         if len(self.calls) >= MAX_OPEN_SPANS:
             self._make_room()
@@ -188,7 +191,8 @@ class Process:
             return None
         if event.cat == "p2p" and (event.peer is None or event.name not in OPPOSITE):
             return None
-        op, peer = ("coll", None) if event.cat == "coll" else (event.name, event.peer)
+        peer = None if event.cat == "coll" else event.peer
+        op: LaneOp = "coll" if peer is None else "send" if event.name == "send" else "recv"
         seq = event.seq
         lane = LaneState(len(self.lanes), op, event.group or "", peer, seq, seq, seq)
         self.lanes[key] = lane
@@ -210,7 +214,7 @@ class Process:
             self.pattern = None
             self.marker = Marker(event.ts, event.ts, at_steps=True)
             for lane in self.lanes.values():
-                lane.marked, lane.closed, lane.wait_ns = lane.done, 0, 0
+                lane.marked, lane.missed, lane.wait_ns = lane.done, 0, 0
         elif self.open_step is not None:
             self._end_step(self.step or 0, event.ts)  # Its end was lost.
         self.open_step = event

@@ -1,6 +1,7 @@
 """Sums up a process as a window."""
 
 from rankwatch.limits import MAX_OPERATIONS
+from rankwatch.packing import pack
 from rankwatch.streams.join.lanes import LaneKey
 from rankwatch.streams.join.process import Process
 from rankwatch.windows import OpenCall, Window
@@ -8,7 +9,6 @@ from rankwatch.windows import OpenCall, Window
 _CALLS_PER_LANE = 2
 _MAX_PHASES = 8
 _RECENT_SPANS = 64
-_INT64_MAX = 2**63 - 1
 
 
 def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Window:
@@ -22,10 +22,6 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
     ][:_MAX_PHASES]
     last = process.last_call
     phase = next((span.name for span in reversed(phases) if span.cat == "phase"), "")
-    operations = {
-        name: (count, total if total < _INT64_MAX else _INT64_MAX, longest)
-        for name, (count, total, longest) in process.operations.items()
-    }
     facts = process.facts
     window = Window(
         meta=process.meta,
@@ -42,7 +38,7 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
         stepless=process.pattern is not None,
         step=process.step,
         place=f"{phase}/{process.last_id - process.boundary_id}/{last.name if last else ''}",
-        operations=operations,
+        packed_operations=pack(process.operations),
         heartbeat_ns=facts.heartbeat_ns,
         enqueues=process.enqueues,
         reached=beat.reached if beat and beat.ts > process.progress_ns else None,
@@ -60,6 +56,7 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
     if facts.notes or facts.gauges:
         window.notes, window.gauges = list(facts.notes.values()), list(facts.gauges.values())
     if process.transfers:
+        operations = window.operations
         window.transfers = {name: operations[name] for name in process.transfers}
         oldest = {span.name: span for span in reversed(process.spans.values()) if span.cat == "net"}
         window.stuck_transfers = list(oldest.values())[:MAX_OPERATIONS]

@@ -1,6 +1,8 @@
 """Process groups: their members, and whether the members agree on each call."""
 
 from bisect import bisect_left, insort
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 
@@ -13,6 +15,13 @@ _LEDGER_LENGTH = 1024
 _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
+_SPENT: list[Any] = []
+
+
+@lru_cache(maxsize=4096)
+def _shared(signature: Signature) -> Signature:
+    """One object for equal signatures, so that lists of them compare at a glance."""
+    return signature
 
 
 class Dispute(msgspec.Struct):
@@ -49,7 +58,8 @@ class Group(msgspec.Struct):
 
     def compare(self, rank: int, lane: Lane, now_ns: int) -> None:
         """Check a member's newest calls against the ledger."""
-        calls, first = lane.calls, lane.entered - len(lane.calls)
+        signatures = [*map(_shared, lane.signatures)]
+        calls, first = [signatures[code] for code in lane.calls], lane.entered - len(lane.calls)
         if not self.ledger or first > self.base + len(self.ledger):
             self.base, self.ledger = first, []
         elif first < self.base:
@@ -125,7 +135,7 @@ class Groups(msgspec.Struct):
                 group.compare(rank, lane, now_ns)
                 if group.dispute:
                     self.disputed[digest] = None
-            lane.calls = []
+            lane.calls = lane.signatures = _SPENT
 
     def span_the_job(self, size: int, seen: int) -> None:
         """Fill in the groups that were declared as all of the job's ranks."""

@@ -16,7 +16,7 @@ EVENTS = [
 ]
 BATCH = Batch("job", "host", [Chunk(META, "file", 0, EVENTS)])
 FRAME = BATCHES.encode(BATCH)
-LANE = Lane("coll", "world", "digest", None, 1, 1, [("barrier", 0, None)])
+LANE = Lane("coll", "world", "digest", None, 1, 1, [0], [("barrier", 0, None)])
 
 
 @pytest.mark.parametrize(
