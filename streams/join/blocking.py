@@ -7,7 +7,7 @@ that of `Process.apply`, and whatever is at all unusual is left to it.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rankwatch.events import Begin, End, Event
+from rankwatch.events import Begin, End, Event, Heartbeat
 
 if TYPE_CHECKING:
     from rankwatch.streams.join.process import Process
@@ -33,6 +33,9 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
             yield begin
             continue
         end = next(events, None)
+        if type(end) is Heartbeat:  # It has no bearing on the call.
+            yield end
+            end = next(events, None)
         if (
             type(end) is not End
             or end.id != begin.id
@@ -76,4 +79,5 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
             marker.longest_wait_ns = took_ns
         if own_ns > marker.longest_own_ns:
             marker.longest_own_ns = own_ns
-    process.progress_ns = max(process.progress_ns, ended_ns)
+    if ended_ns > process.progress_ns:
+        process.progress_ns = ended_ns

@@ -1,6 +1,6 @@
 """What a process says of itself besides its spans."""
 
-import msgspec
+from dataclasses import dataclass, field
 
 from rankwatch.events import Event, Exit, Gauge, Heartbeat, Note, Off, Timeout
 
@@ -10,21 +10,20 @@ _MAX_DETAILS = 12
 _MAX_GAUGES = 256
 
 
-class Facts(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Facts:
     heartbeat: Heartbeat | None = None
     heartbeat_ns: int = 0
     exit: Exit | None = None
     off: str | None = None
     timeout: tuple[Timeout, int] | None = None
     """With the newest call completed at the time: it is void once another completes."""
-    notes: dict[str, Note] = {}
-    gauges: dict[tuple[str, str], Gauge] = {}
+    notes: dict[str, Note] = field(default_factory=dict)
+    gauges: dict[tuple[str, str], Gauge] = field(default_factory=dict)
 
     def note(self, event: Event, last_done_id: int) -> bool:
-        """Take in a record. Returns False if there is no room for it."""
-        if isinstance(event, Heartbeat):
-            self._beat(event)
-        elif isinstance(event, Exit):
+        """Take in any record but a heartbeat. Returns False if there is no room for it."""
+        if isinstance(event, Exit):
             self.exit = event
         elif isinstance(event, Off):
             self.off = event.reason[:MAX_TEXT_CHARS]
@@ -41,11 +40,11 @@ class Facts(msgspec.Struct, gc=False):
             self.gauges[event.name, event.device] = event
         return True
 
-    def _beat(self, event: Heartbeat) -> None:
+    def beat(self, event: Heartbeat) -> None:
         if self.heartbeat is not None:
             interval = event.ts - self.heartbeat.ts
             if interval <= 0:
                 return
             usual = self.heartbeat_ns or interval
-            self.heartbeat_ns = (3 * usual + min(interval, 2 * usual)) // 4
+            self.heartbeat_ns = (3 * usual + (interval if interval < 2 * usual else 2 * usual)) // 4
         self.heartbeat = event

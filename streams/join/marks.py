@@ -46,14 +46,6 @@ class Marker:
     unsent: list[Mark] = field(default_factory=list)
     count: int = 0
 
-    def restart(self, ts: int) -> None:
-        """Begin the mark at `ts`: what came before the first step is no part of it."""
-        self.start_ns = self.busy_until = ts
-        self.wait_ns = self.longest_own_ns = self.longest_wait_ns = 0
-        if self.at_steps:
-            self.upstream, self.saw_p2p = None, False
-        self.overlaps.clear()
-
     def waited(self, start: int, end: int, wait_ns: int, others_open: Sized) -> None:
         """Count the `wait_ns` from `start` to `end` as waiting, unless counted already."""
         own_ns = start - self.busy_until
@@ -89,39 +81,47 @@ class Marker:
 
     def close(self, ended: int, lanes: Iterable[LaneState]) -> None:
         """Close the steps whose calls are over, now that the call `ended` is."""
+        running = self.data_ns, self.excused
         while self.pending and self.pending[0].fence <= ended:
             boundary = self.pending.pop(0)
-            end_ns = boundary.ts if boundary.ts > self.busy_until else self.busy_until
-            own_ns = end_ns - self.busy_until
-            waits, calls, lossy = _take_counts(lanes)
-            self.unsent.append(
-                Mark(
-                    boundary.index,
-                    end_ns,
-                    end_ns - self.start_ns,
-                    self.wait_ns,
-                    own_ns if own_ns > self.longest_own_ns else self.longest_own_ns,
-                    self.longest_wait_ns,
-                    waits,
-                    calls,
-                    self.upstream,
-                    boundary.data_ns,
-                    boundary.excused,
-                    lossy,
-                )
+            self.data_ns, self.excused = boundary.data_ns, boundary.excused
+            self.close_now(boundary.index, boundary.ts, lanes)
+        self.data_ns, self.excused = running
+
+    def close_now(self, index: int, ts: int, lanes: Iterable[LaneState]) -> None:
+        """Close a step that has no call left, and begin the next mark."""
+        own_ns = ts - self.busy_until
+        if own_ns < 0:
+            ts, own_ns = self.busy_until, 0
+        waits, calls, lossy = [], [], False
+        for lane in lanes:
+            calls.append(lane.done - lane.marked)
+            waits.append(lane.wait_ns)
+            lane.marked, lane.wait_ns = lane.done, 0
+            if lane.missed:
+                lossy |= lane.missed * _CALLS_PER_TOLERATED_LOSS > calls[-1] - lane.missed
+                lane.missed = 0
+        self.unsent.append(
+            Mark(
+                index,
+                ts,
+                ts - self.start_ns,
+                self.wait_ns,
+                own_ns if own_ns > self.longest_own_ns else self.longest_own_ns,
+                self.longest_wait_ns,
+                waits,
+                calls,
+                self.upstream,
+                self.data_ns,
+                self.excused,
+                lossy,
             )
-            self.count += 1
-            self.restart(end_ns)
-
-
-def _take_counts(lanes: Iterable[LaneState]) -> tuple[list[int], list[int], bool]:
-    waits, calls, lossy = [], [], False
-    for lane in lanes:
-        count = lane.done - lane.marked
-        if lane.missed:
-            lossy |= lane.missed * _CALLS_PER_TOLERATED_LOSS > count - lane.missed
-            lane.missed = 0
-        waits.append(lane.wait_ns)
-        calls.append(count)
-        lane.marked, lane.wait_ns = lane.done, 0
-    return waits, calls, lossy
+        )
+        self.count += 1
+        self.start_ns = self.busy_until = ts
+        self.wait_ns = self.longest_own_ns = self.longest_wait_ns = self.data_ns = 0
+        self.excused = False
+        if self.at_steps:
+            self.upstream, self.saw_p2p = None, False
+        if self.overlaps:
+            self.overlaps.clear()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import itemgetter
 from typing import TypeVar
 
 from rankwatch.events import (
@@ -11,6 +12,7 @@ from rankwatch.events import (
     End,
     Event,
     Group,
+    Heartbeat,
     Meta,
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
@@ -23,6 +25,7 @@ from rankwatch.windows import EXCUSED_PHASES, OPPOSITE, LaneOp
 
 _SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
 _NESTING = 8
+_COUNT = itemgetter(0)
 _REMEMBERED = 256
 """How many records may wait for a partner that is late or lost."""
 OTHER_OPERATIONS = "(other)"
@@ -88,13 +91,16 @@ class Process:
         Nine in ten events begin or end a call in the ordinary way, and are handled here with few
         function calls: those would be a third of the cost.
         """
-        calls, lanes, operations = self.calls, self.lanes, self.operations
+        calls, spans, lanes, operations = self.calls, self.spans, self.lanes, self.operations
         progress_ns = 0
         for event in events:
             if type(event) is End:
                 end = event.ts
-                if event.id not in calls or event.error is not None:
-                    self._end_other(event)
+                if event.id not in calls:
+                    self._end_span(event)
+                    continue
+                if event.error is not None:
+                    self._fail(event)
                     continue
                 begin, key = calls.pop(event.id)
                 start = begin.ts if event.dur_ns is None else self._device_start(end, event.dur_ns)
@@ -137,18 +143,29 @@ class Process:
                 elif event.cat == "p2p":
                     self._begin_call(event, (event.name, event.peer or 0, event.group))
                 elif event.cat in _SPAN_CATEGORIES:
-                    self._begin_span(event)
+                    if len(spans) >= MAX_OPEN_SPANS:
+                        self._make_room(spans)
+                    spans[event.id] = event
+                    if event.cat == "step":
+                        self._begin_step(event)
                 if self.early_ends and event.id in self.early_ends:
                     self.lost -= 1
                     self.apply([self.early_ends.pop(event.id)])
             else:
-                self._other(event)
-        self.progress_ns = max(self.progress_ns, progress_ns)
-        self.last_ns = max(self.last_ns, self.progress_ns)
+                if event.ts > self.last_ns:
+                    self.last_ns = event.ts
+                if type(event) is Heartbeat:
+                    self.facts.beat(event)
+                else:
+                    self._other(event)
+        if progress_ns > self.progress_ns:
+            self.progress_ns = progress_ns
+        if self.progress_ns > self.last_ns:
+            self.last_ns = self.progress_ns
 
     @property
     def closed(self) -> int:
-        return sum(totals[0] for totals in self.operations.values())
+        return sum(map(_COUNT, self.operations.values()))
 
     def restore(self, standing: Iterable[Event]) -> None:
         """Take in groups and open begins from the past. Those that are known change nothing."""
@@ -178,7 +195,7 @@ class Process:
                 lane.note(event)
             lane.entered = seq + 1
         if len(self.calls) >= MAX_OPEN_SPANS:
-            self._make_room()
+            self._make_room(self.calls)
         self.calls[event.id] = (event, key)
         self.last_call = event
         if self.pattern is not None:
@@ -198,18 +215,12 @@ class Process:
         self.lanes[key] = lane
         return lane
 
-    def _make_room(self) -> None:
-        """Keep the oldest calls, which show a hang, and give up the newest."""
-        self.calls.popitem()
+    def _make_room(self, opened: dict[int, V]) -> None:
+        """Keep the oldest, which show a hang, and give up the newest."""
+        opened.popitem()
         self.dropped += 1
 
-    def _begin_span(self, event: Begin) -> None:
-        if len(self.spans) >= MAX_OPEN_SPANS:
-            self.spans.popitem()
-            self.dropped += 1
-        self.spans[event.id] = event
-        if event.cat != "step":
-            return
+    def _begin_step(self, event: Begin) -> None:
         if self.pattern is not None:
             self.pattern = None
             self.marker = Marker(event.ts, event.ts, at_steps=True)
@@ -228,52 +239,50 @@ class Process:
         return max(end - dur_ns, 0)
 
     def _count(self, begin: Begin, event: End) -> int:
-        """Add a span other than a successful call to the totals. Returns when it started."""
+        """Add a span other than a successful call to the totals. Returns how long it took."""
         end = event.ts
         start = begin.ts if event.dur_ns is None else self._device_start(end, event.dur_ns)
-        if start > end:
-            start = end
+        took_ns = end - start if start < end else 0
         if end > self.progress_ns:
             self.progress_ns = end
         totals = self.operations.get(begin.name) or self._totals(begin.name)
         totals[0] += 1
-        totals[1] += end - start
-        if end - start > totals[2]:
-            totals[2] = end - start
-        return start
+        totals[1] += took_ns
+        if took_ns > totals[2]:
+            totals[2] = took_ns
+        return took_ns
 
     def _totals(self, name: str) -> list[int]:
         if name not in self.operations and len(self.operations) >= MAX_OPERATIONS:
             name = OTHER_OPERATIONS
         return self.operations.setdefault(name, [0, 0, 0])
 
-    def _end_other(self, event: End) -> None:
-        if begin := self.spans.pop(event.id, None):
-            self._end_span(begin, event)
-        elif event.id in self.calls:
-            begin, key = self.calls.pop(event.id)
-            self._count(begin, event)
-            self.failed = (begin, key, (event.error or "")[:MAX_TEXT_CHARS], self.last_done_id)
-        else:
-            self._end_unknown(event)
+    def _fail(self, event: End) -> None:
+        begin, key = self.calls.pop(event.id)
+        self._count(begin, event)
+        self.failed = (begin, key, (event.error or "")[:MAX_TEXT_CHARS], self.last_done_id)
 
-    def _end_span(self, begin: Begin, event: End) -> None:
-        start = self._count(begin, event)
-        marker = self.marker
-        if begin.cat == "net" and begin.name in self.operations:
-            self.transfers[begin.name] = None
-        elif begin.cat == "step":
+    def _end_span(self, event: End) -> None:
+        begin = self.spans.pop(event.id, None)
+        if begin is None:
+            self._end_unknown(event)
+            return
+        took_ns = self._count(begin, event)
+        if begin.cat == "step":
             if self.open_step is not None and self.open_step.id == begin.id:
                 self.open_step = None
                 self._end_step(self.step or 0, event.ts)
-        elif begin.cat == "opaque":
-            marker.waited(start, event.ts, event.ts - start, self.calls)
-            self.last_done_id = max(self.last_done_id, event.id)
-            self._close_marks(event.id)
         elif begin.cat == "phase":
             if begin.name == "data":
-                marker.data_ns += event.ts - start
-            marker.excused |= begin.name in EXCUSED_PHASES
+                self.marker.data_ns += took_ns
+            elif begin.name in EXCUSED_PHASES:
+                self.marker.excused = True
+        elif begin.cat == "opaque":
+            self.marker.waited(event.ts - took_ns, event.ts, took_ns, self.calls)
+            self.last_done_id = max(self.last_done_id, event.id)
+            self._close_marks(event.id)
+        elif begin.cat == "net" and begin.name in self.operations:
+            self.transfers[begin.name] = None
 
     def _end_unknown(self, event: End) -> None:
         if begin := self.abandoned.pop(event.id, None):
@@ -288,13 +297,17 @@ class Process:
 
     def _end_step(self, index: int, ts: int) -> None:
         marker = self.marker
+        self.boundary_id = self.last_id
+        if not (self.calls or self.spans or marker.pending):
+            marker.close_now(index, ts, self.lanes.values())
+            self.sweep_below = self.last_id
+            return
         fence = self.last_call.id if self.last_call and self.last_call.id in self.calls else -1
         for span in _outermost_and_innermost(self.spans):
             if span.cat == "opaque" and span.id > max(fence, self.last_done_id):
                 fence = span.id
             marker.excused |= span.cat == "phase" and span.name in EXCUSED_PHASES
         marker.end_step(index, ts, fence)
-        self.boundary_id = self.last_id
         if fence < 0:
             self._close_marks(self.last_id)
 
@@ -325,7 +338,6 @@ class Process:
         _trim(self.abandoned)
 
     def _other(self, event: Event) -> None:
-        self.last_ns = max(self.last_ns, event.ts)
         if isinstance(event, Group):
             if event.group in self.groups or len(self.groups) < MAX_GROUPS:
                 digest, members = identify(event.group, tuple(event.ranks))

@@ -1,5 +1,6 @@
 """Sums up a process as a window."""
 
+from rankwatch.events import Begin
 from rankwatch.limits import MAX_OPERATIONS
 from rankwatch.packing import pack
 from rankwatch.streams.join.lanes import LaneKey
@@ -15,13 +16,8 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
     """The process's window. Marks and signatures move into it, and are not reported again."""
     groups, marker, beat = process.groups, process.marker, process.facts.heartbeat
     marks, marker.unsent = marker.unsent, []
-    phases = [
-        span
-        for span in process.spans.values()
-        if span.cat == "phase" or (span.cat == "opaque" and span.id > process.last_done_id)
-    ][:_MAX_PHASES]
+    phases, phase = _phases(process)
     last = process.last_call
-    phase = next((span.name for span in reversed(phases) if span.cat == "phase"), "")
     facts = process.facts
     window = Window(
         meta=process.meta,
@@ -31,7 +27,7 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
         spans=process.closed,
         open_spans=len(process.calls) + len(process.spans),
         lanes=[lane.report(groups.get(lane.name)) for lane in process.lanes.values()],
-        calls=_oldest_calls(process),
+        calls=_oldest_calls(process) if process.calls or process.failed else [],
         phases=phases,
         marks=marks,
         repeats=marker.count,
@@ -63,10 +59,25 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
     return window
 
 
+def _phases(process: Process) -> tuple[list[Begin], str]:
+    """The open phases and opaque spans, and the name of the innermost phase among them."""
+    phases, innermost = [], ""
+    for span in process.spans.values():
+        if span.cat == "phase":
+            innermost = span.name
+        elif span.cat != "opaque" or span.id <= process.last_done_id:
+            continue
+        phases.append(span)
+        if len(phases) == _MAX_PHASES:
+            break
+    return phases, innermost
+
+
 def _has_unseen_begin(process: Process) -> bool:
     """Whether the span that the process is in, or failed in, has lost its begin."""
-    if any(end.error and end.id > process.last_done_id for end in process.early_ends.values()):
-        return True
+    for end in process.early_ends.values():
+        if end.error and end.id > process.last_done_id:
+            return True
     beat = process.facts.heartbeat
     if beat is None:
         return False
@@ -89,5 +100,6 @@ def _oldest_calls(process: Process) -> list[OpenCall]:
         if (begin.seq or 0) >= lane.done and taken.get(key, 0) < _CALLS_PER_LANE:
             taken[key] = taken.get(key, 0) + 1
             calls.append(OpenCall(lane.index, begin, begin.id < process.last_done_id))
-    calls.sort(key=lambda call: call.begin.id)
+    if len(calls) > 1:
+        calls.sort(key=lambda call: call.begin.id)
     return calls

@@ -53,8 +53,12 @@ class Pace(msgspec.Struct):
         """`whole` is False for a repeat of calls that may be only one layer of a step."""
         gap = data = 0
         for mark in row.marks.values():
-            gap = max(gap, mark.longest_own_ns, mark.longest_wait_ns)
-            data = max(data, mark.data_ns)
+            if mark.longest_own_ns > gap:
+                gap = mark.longest_own_ns
+            if mark.longest_wait_ns > gap:
+                gap = mark.longest_wait_ns
+            if mark.data_ns > data:
+                data = mark.data_ns
         self.steps += 1
         if not self.started:
             self._start_up(row, gap, stepless, whole, rules)
