@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rankwatch.batches import Batch, Origin, Skips
+from rankwatch.batches import Batch, Skips
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer.checkpoint import Checkpoint, CheckpointFile
 from rankwatch.producers.tailer.discovery import Discovery
@@ -21,7 +21,6 @@ from rankwatch.producers.tailer.volume import Volume
 POLL_BYTES = 2 << 20
 _LEAST_SHARE_BYTES = 16 << 10
 _NEW_FILES_PER_POLL = 512
-_NOWHERE = Origin()
 
 
 class Tailer:
@@ -37,7 +36,6 @@ class Tailer:
         self,
         paths: Sequence[Path],
         *,
-        origin: Origin = _NOWHERE,
         identity: Identity | None = None,
         volume: Volume | None = None,
         per_pod: bool = False,
@@ -49,7 +47,7 @@ class Tailer:
         self._clock = clock
         self._store = CheckpointFile(state_dir) if state_dir else None
         saved = self._store.load() if self._store else Checkpoint()
-        identity = identity or Identity(origin)
+        identity = identity or Identity()
         pods = PodDiscovery(paths, state_dir, identity.host) if per_pod else None
         self._rosters = Rosters(identity, pods, saved.sent)
         self._files = Files(pods or Discovery(paths, state_dir), self._rosters, saved.seeds, clock)

@@ -13,6 +13,7 @@ import orjson
 from msgspec.structs import replace
 
 from rankwatch.batches import Origin
+from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.alert_log import AlertLog
@@ -51,7 +52,10 @@ class Stages:
     def __init__(self, now_ns, join=None, detect=None):
         self.now_ns = now_ns
         self.tailer = Tailer(
-            [Path("traces")], origin=ORIGIN, state_dir=Path("state"), clock=lambda: self.now_ns
+            [Path("traces")],
+            identity=Identity(ORIGIN),
+            state_dir=Path("state"),
+            clock=lambda: self.now_ns,
         )
         self.joiner, self.judge = Joiner(0, join), Judge(Settings().rules_for, detect)
         self.batches, self.windows, self.changes = [], [], []

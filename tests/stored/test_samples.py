@@ -30,9 +30,9 @@ from tests.support.alerting import short_waits as short_waits
 from tests.support.alerting import slack as slack
 from tests.support.alerting import workers
 from tests.support.alertmanager import Receiver
-from tests.support.profiles import analyze
 from tests.support.slack import Message
 from tests.support.tailing import append
+from tests.support.verdicts import analyze
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)

@@ -4,7 +4,6 @@ import orjson
 
 from rankwatch.events import Begin, End
 from tests.support.records import EPOCH
-from tests.support.verdicts import analyze  # noqa: F401
 
 MS = 10**6
 
