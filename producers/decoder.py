@@ -42,23 +42,26 @@ class Decoder:
 
     `standing`, a Meta and its Groups, continues a native trace that was truncated in place. Unless
     the file starts with a meta line of its own, those Groups are its first events.
+
+    With `logs_only`, lines are only searched for the markers of a log. That is for the output of
+    containers, most of which are no training job.
     """
 
-    def __init__(self, path: Path, standing: Sequence[Event] = ()) -> None:
+    def __init__(self, path: Path, standing: Sequence[Event] = (), logs_only: bool = False) -> None:
         self.rejected: str | None = None
         """Why the file cannot be read, once that is known."""
         self._out = Output(path)
         self._reader: Reader | None = None
         self._raw_head: bytes | None = b""
         self._head: bytes | None = b""
-        self._opening: bytes | None = b""
+        self._opening: bytes | None = None if logs_only else b""
         self._gunzip: Gunzip | None = None
         self._transcoder: Transcoder | None = None
         self._lines = Lines()
         self._junk = Output(path)
         self._junk_bytes = 0
         self._control_bytes = 0
-        self._deep = False
+        self._deep = logs_only
         self._whole_bytes = 0
         self._finished = False
         if any(isinstance(event, Meta) and event.source == NativeReader.name for event in standing):

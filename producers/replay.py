@@ -12,17 +12,18 @@ from rankwatch.batches import UNKNOWN_HOST, Batch, Chunk, Skips
 from rankwatch.errors import InputError
 from rankwatch.events import Event, Exit, Meta, Off
 from rankwatch.producers.clocks import Clock, Sample, estimate_offsets
+from rankwatch.producers.identity import DEFAULT_JOB
 from rankwatch.producers.replay_cursor import Cursor, Run
 from rankwatch.producers.replay_files import Reading, TraceFile, find_files, read_head
 from rankwatch.text import printable
 from rankwatch.units import SECOND
 
-DEFAULT_JOB = "default"
 _READ_AHEAD_BYTES = 8 << 20  # Over all files.
-_PIECE_BYTES = (2 << 10, 16 << 10)  # Larger pieces fall out of the CPU cache before the join.
+_READ_BYTES = (2 << 10, 128 << 10)
 _SLICE_EVENTS = 500_000
 _KEPT_EVENTS = 2_000_000  # Of files that are read whole. The rest are read a second time.
 _TAIL_EVENTS = 8  # Times are only roughly in order, so the newest is among the last few.
+_ENDINGS = frozenset({Exit, Off})
 
 _SourceKey = tuple[str, str]
 """A job and a trace format."""
@@ -58,8 +59,8 @@ class Replay:
         self._dumped_ns: dict[str, int] = {}
         """By job, when its dumps are played: all at once, since they show one moment."""
         self._tracks = self._plan(files)
-        smallest, largest = _PIECE_BYTES
-        self._piece_bytes = max(smallest, min(largest, _READ_AHEAD_BYTES // len(self._tracks)))
+        smallest, largest = _READ_BYTES
+        self._share_bytes = max(smallest, min(largest, _READ_AHEAD_BYTES // len(self._tracks)))
 
     def __iter__(self) -> Iterator[tuple[int, list[Batch]]]:
         self.read_bytes = 0
@@ -159,7 +160,7 @@ class Replay:
         """Reads `files` in turn, and reports progress and skipped lines on the way."""
         for file in files:
             reading = file.whole.reading if file.whole else Reading(file.path, file.size)
-            segments = file.whole.segments if file.whole else reading.segments(self._piece_bytes)
+            segments = file.whole.segments if file.whole else reading.segments(self._share_bytes)
             meta, run = file.meta, self._run(file.meta, file)
             counted = 0
             for segment in segments:
@@ -248,12 +249,12 @@ class _Outbox:
         else:
             process.chunks.append(Chunk(run.meta, run.file, first, events))
         process.run = run
-        for event in events[-_TAIL_EVENTS:]:
-            at_ns = event.ts - run.offset_ns
-            if process.last_ns < at_ns <= end_ns + SECOND:
-                process.last_ns = at_ns
-            if type(event) is Exit or type(event) is Off:
-                process.ended = True
+        tail = events[-_TAIL_EVENTS:]
+        for ts in sorted([event.ts for event in tail], reverse=True):
+            if ts - run.offset_ns <= end_ns + SECOND:
+                process.last_ns = max(process.last_ns, ts - run.offset_ns)
+                break
+        process.ended |= not _ENDINGS.isdisjoint(map(type, tail))
         source.last_ns = max(source.last_ns, min(process.last_ns, end_ns))
         return process.chunks[-1]
 

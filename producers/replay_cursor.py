@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from rankwatch.events import Event, Meta
 
 _NEVER = 1 << 64
+_TS = attrgetter("ts")
 
 
 class Run(NamedTuple):
@@ -29,7 +31,9 @@ class Cursor:
         self._parts = parts
         self._following: tuple[Run, list[Event]] | None = None
         self._events: list[Event] = []
-        self._at = 0
+        """Those that are yet to be handed out."""
+        self._before_ns = 0
+        """The time of the one before them."""
         self._complete = False
         """The run has no events beyond those held."""
         self._enter(next(parts, None))
@@ -37,28 +41,40 @@ class Cursor:
     def take(self, end_ns: int, most: int) -> Iterator[tuple[Run, list[Event]]]:
         """The events due by `end_ns`, up to about `most`. A run's first list may be empty."""
         while self.run and self.due_ns <= end_ns and most > 0:
-            run, start = self.run, self._at
-            # The last event held waits for its successor, which tells whether its time is sane.
-            stop = len(self._events) - (not self._complete)
+            run, events = self.run, self._events
             until_ns = end_ns + run.offset_ns
-            if start < stop and self._time(stop - 1) > until_ns:
-                stop = start if self._time(start) > until_ns else self._find(until_ns, start, stop)
-            self._at = stop
-            most -= stop - start + 1
-            yield run, self._events[start:stop]
+            while not self._complete and len(events) < most and events[-1].ts <= until_ns:
+                self._read_on()
+            stop = self._find(until_ns)
+            most -= stop + 1
+            self._events = events[stop:]
+            del events[stop:]
+            if events:
+                self._before_ns = events[-1].ts
+            yield run, events
             self._fill()
-            if self._at < len(self._events):
-                self.due_ns = self._time(self._at) - run.offset_ns
+            if self._events:
+                self.due_ns = self._time(0) - run.offset_ns
             else:
                 self._enter(self._following)
 
-    def _find(self, until_ns: int, start: int, stop: int) -> int:
-        return bisect_right(range(stop), until_ns, start + 1, stop, key=self._time)
+    def _find(self, until_ns: int) -> int:
+        """How many of the events held are due."""
+        # The last one waits for its successor, which tells whether its time is sane.
+        sane = len(self._events) - (not self._complete)
+        if not sane or self._time(0) > until_ns:
+            return 0
+        if self._time(sane - 1) <= until_ns:
+            return sane
+        stop = bisect_right(self._events, until_ns, 1, sane - 1, key=_TS)
+        if self._time(stop - 1) <= until_ns < self._time(stop):
+            return stop
+        return bisect_right(range(sane), until_ns, 1, sane, key=self._time)
 
     def _time(self, index: int) -> int:
         """The median time of an event and its neighbours: one absurd time holds nothing up."""
         events = self._events
-        before = events[index - 1].ts if index else 0
+        before = events[index - 1].ts if index else self._before_ns
         after = events[index + 1].ts if index + 1 < len(events) else _NEVER
         own = events[index].ts
         return own if before <= own <= after else sorted((before, own, after))[1]
@@ -68,18 +84,19 @@ class Cursor:
         if part is None:
             self.run, self._events, self.due_ns = None, [], _NEVER
             return
-        self.run, self._events = part
-        self._at, self._complete = 0, False
+        self.run, self._events = part[0], list(part[1])  # The segments may be played again.
+        self._before_ns, self._complete = 0, False
         self._fill()
         first_ns = self._time(0) if self._events else _NEVER
         self.due_ns = min(self.run.meta.ts, first_ns) - self.run.offset_ns
 
     def _fill(self) -> None:
-        while not self._complete and len(self._events) - self._at < 2:
-            part = next(self._parts, None)
-            if part is None or part[0] != self.run:
-                self._following, self._complete = part, True
-            else:
-                dropped = max(self._at - 1, 0)
-                self._events = self._events[dropped:] + part[1]
-                self._at -= dropped
+        while not self._complete and len(self._events) < 2:
+            self._read_on()
+
+    def _read_on(self) -> None:
+        part = next(self._parts, None)
+        if part is None or part[0] != self.run:
+            self._following, self._complete = part, True
+        else:
+            self._events += part[1]

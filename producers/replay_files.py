@@ -20,6 +20,7 @@ from rankwatch.units import SECOND
 
 Ignore = Callable[[Path, str], None]
 
+_PIECE_BYTES = 16 << 10  # The events of larger ones fall out of the CPU's cache before the join.
 _HEAD_PIECE_BYTES = 8192
 _WHOLE_PIECE_BYTES = 256 << 10
 _HEAD_EVENTS = 8192
@@ -71,15 +72,18 @@ class Reading:
     def failure(self) -> str | None:
         return self._error or self.decoder.rejected
 
-    def segments(self, piece_bytes: int) -> Iterator[Segment]:
-        """Holds about `piece_bytes` of unpacked text at a time."""
+    def segments(self, read_bytes: int) -> Iterator[Segment]:
+        """Holds about `read_bytes` of the file at a time, and less of it as events."""
+        piece_bytes = min(read_bytes, _PIECE_BYTES)
         data = self._read(len(GZIP_MAGIC))
         if data == GZIP_MAGIC:
             piece_bytes //= _GZIP_RATIO
         while data:
-            yield from self.decoder.feed(data)
-            most = _WHOLE_PIECE_BYTES if self.decoder.whole else piece_bytes
-            data = b"" if self.failure else self._read(most)
+            for at in range(0, len(data), piece_bytes):
+                yield from self.decoder.feed(data[at : at + piece_bytes])
+            if self.decoder.whole:
+                read_bytes = piece_bytes = _WHOLE_PIECE_BYTES
+            data = b"" if self.failure else self._read(read_bytes)
         yield from self.decoder.finish()
         self.position = self._size
 

@@ -49,15 +49,6 @@ class _Cursor:
     preamble: list[Event] = field(default_factory=list)
 
 
-class _ContainerDecoder(Decoder):
-    """Most containers are no training job, so their lines are only searched for markers."""
-
-    def __init__(self, path: Path, standing: list[Event]) -> None:
-        super().__init__(path, standing)
-        self._deep = True
-        self._opening = None
-
-
 class Trace:
     def __init__(
         self,
@@ -90,9 +81,7 @@ class Trace:
         self.placed_size = 0
         self._seed = seed
         self._first_path = Path(self.reader.path)
-        self._decoder = (_ContainerDecoder if self.container_log else Decoder)(
-            self._first_path, seed
-        )
+        self._decoder = Decoder(self._first_path, seed, logs_only=bool(self.container_log))
         self._cursors: dict[str, _Cursor] = {}
         self._last: Process | None = None
         self._headless = False

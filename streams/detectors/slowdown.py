@@ -74,7 +74,7 @@ class Slowdown(msgspec.Struct):
     def _watch(self, usual_ns: int, rules: Rules) -> None:
         walls = self.walls[-rules.slowdown_steps :]
         slow_ns = usual_ns * (1 + rules.slowdown_cost)
-        slow = [wall_ns for wall_ns in walls if wall_ns >= slow_ns]
+        slow = [wall_ns for wall_ns in walls if wall_ns >= slow_ns] if max(walls) >= slow_ns else []
         if len(self.blocks) >= 2 and len(slow) >= 0.85 * rules.slowdown_steps:
             self.age_ns = sum(slow)
             self.lost_ns = sum(slow) - len(slow) * usual_ns

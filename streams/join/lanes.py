@@ -49,26 +49,27 @@ class LaneState:
     done: int
     marked: int
     """`done` at the last mark."""
+    model: Begin
+    """A call like the newest one, which the next is likely to repeat."""
+    codes: dict[Signature, int]
+    """What the numbers in `recent` stand for. They count up from 0."""
+    model_code: int = 0
     missed: int = 0
     """Of the calls from `marked` to `done`, how many were not seen to end."""
     wait_ns: int = 0
     recent: list[int] = field(default_factory=list)
     """Collectives with consecutive numbers up to `entered`, not yet reported or still open."""
-    codes: dict[Signature, int] = field(default_factory=dict)
-    """What the numbers in `recent` stand for. They count up from 0."""
-    model: Begin | None = None
-    """A call like the newest one, which the next is likely to repeat."""
-    model_code: int = 0
+
+    @classmethod
+    def start(cls, index: int, first: Begin, seq: int) -> "LaneState":
+        peer = None if first.cat == "coll" else first.peer
+        op: LaneOp = "coll" if peer is None else "send" if first.name == "send" else "recv"
+        return cls(index, op, first.group or "", peer, seq, seq, seq, first, {_signature(first): 0})
 
     def note(self, call: Begin) -> None:
         """Add a collective to `recent`."""
         model = self.model
-        if (
-            model is None
-            or call.bytes != model.bytes
-            or call.name != model.name
-            or call.dtype != model.dtype
-        ):
+        if call.bytes != model.bytes or call.name != model.name or call.dtype != model.dtype:
             self.model = call
             self.model_code = self.codes.setdefault(_signature(call), len(self.codes))
         self.recent.append(self.model_code)
@@ -83,7 +84,7 @@ class LaneState:
         if len(self.codes) > _FEW_SIGNATURES:
             signatures, codes = list(self.codes), dict[Signature, int]()
             calls = [codes.setdefault(signatures[code], len(codes)) for code in calls]
-            self.codes, self.model = codes, None
+            self.codes, self.model_code = codes, calls[-1]
         unfinished = self.entered - self.done
         self.recent = calls[-unfinished:] if unfinished > 0 else []
         return Lane(

@@ -21,7 +21,7 @@ from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
-from rankwatch.windows import EXCUSED_PHASES, OPPOSITE, LaneOp
+from rankwatch.windows import EXCUSED_PHASES, OPPOSITE
 
 _SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
 _NESTING = 8
@@ -151,17 +151,19 @@ class Process:
                 if self.early_ends and event.id in self.early_ends:
                     self.lost -= 1
                     self.apply([self.early_ends.pop(event.id)])
+            elif type(event) is Heartbeat:
+                self.beat(event)
             else:
-                if event.ts > self.last_ns:
-                    self.last_ns = event.ts
-                if type(event) is Heartbeat:
-                    self.facts.beat(event)
-                else:
-                    self._other(event)
+                self._other(event)
         if progress_ns > self.progress_ns:
             self.progress_ns = progress_ns
         if self.progress_ns > self.last_ns:
             self.last_ns = self.progress_ns
+
+    def beat(self, event: Heartbeat) -> None:
+        if event.ts > self.last_ns:
+            self.last_ns = event.ts
+        self.facts.beat(event)
 
     @property
     def closed(self) -> int:
@@ -208,11 +210,7 @@ class Process:
             return None
         if event.cat == "p2p" and (event.peer is None or event.name not in OPPOSITE):
             return None
-        peer = None if event.cat == "coll" else event.peer
-        op: LaneOp = "coll" if peer is None else "send" if event.name == "send" else "recv"
-        seq = event.seq
-        lane = LaneState(len(self.lanes), op, event.group or "", peer, seq, seq, seq)
-        self.lanes[key] = lane
+        lane = self.lanes[key] = LaneState.start(len(self.lanes), event, event.seq)
         return lane
 
     def _make_room(self, opened: dict[int, V]) -> None:
@@ -338,6 +336,7 @@ class Process:
         _trim(self.abandoned)
 
     def _other(self, event: Event) -> None:
+        self.last_ns = max(self.last_ns, event.ts)
         if isinstance(event, Group):
             if event.group in self.groups or len(self.groups) < MAX_GROUPS:
                 digest, members = identify(event.group, tuple(event.ranks))

@@ -89,11 +89,13 @@ class Attempt(msgspec.Struct):
         if window.meta.rank is None:
             return
         self.groups.observe(window.meta.rank, window.lanes, message.groups, now_ns, len(self.ranks))
+        last = rank.mark
         for mark in marks:
             # Lines without times that were read at once all have the same time.
-            if not rank.mark or (mark.end_ns, mark.index) > (rank.mark.end_ns, rank.mark.index):
-                rank.mark = mark
+            if last is None or (mark.end_ns, mark.index) > (last.end_ns, last.index):
+                last = mark
                 self.rows.add(window.meta.rank, mark, now_ns)
+        rank.mark = last
 
     def digest_steps(self, rules: Rules, now_ns: int, final: bool = False) -> None:
         """Show the steps that all visible ranks have finished to the detectors of pace."""

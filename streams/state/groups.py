@@ -59,7 +59,7 @@ class Group(msgspec.Struct):
     def compare(self, rank: int, lane: Lane, now_ns: int) -> None:
         """Check a member's newest calls against the ledger."""
         signatures = [*map(_shared, lane.signatures)]
-        calls, first = [signatures[code] for code in lane.calls], lane.entered - len(lane.calls)
+        calls, first = [*map(signatures.__getitem__, lane.calls)], lane.entered - len(lane.calls)
         if not self.ledger or first > self.base + len(self.ledger):
             self.base, self.ledger = first, []
         elif first < self.base:

@@ -7,7 +7,7 @@ from rankwatch.windows import OPPOSITE, OpenCall
 
 def infer_open_calls(attempt: Attempt) -> None:
     """Open, in each rank's window, the first call that one of its partners has yet to enqueue."""
-    entered = {
+    entered: dict[tuple[int, str, str, int | None], int] = {
         (number, lane.op, lane.name, lane.peer): lane.entered
         for number, rank in attempt.ranks.items()
         for lane in rank.window.lanes
@@ -17,7 +17,7 @@ def infer_open_calls(attempt: Attempt) -> None:
         window = rank.window
         window.calls = []
         for index, lane in enumerate(window.lanes):
-            name = lane.op
+            name: str = lane.op
             if lane.peer is not None and lane.peer not in attempt.ranks:
                 continue
             if lane.peer is not None:

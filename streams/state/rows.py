@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 
-from rankwatch.streams.state.rank import Rank
+from rankwatch.streams.state.rank import Rank, Work
 from rankwatch.windows import Mark
 
 _MAX_PENDING_MARKS = 500_000
@@ -68,35 +69,47 @@ class Rows(msgspec.Struct):
                 break
             marks = self.pending.pop(index).marks
             self.size -= len(marks)
-            if marks := {rank: mark for rank, mark in marks.items() if rank in ranks}:
+            if not marks.keys() <= ranks.keys():
+                marks = {rank: mark for rank, mark in marks.items() if rank in ranks}
+            if marks:
                 yield _row(marks, ranks)
+
+
+_name = lru_cache(maxsize=256)(str)
 
 
 def _row(marks: dict[int, Mark], ranks: dict[int, Rank]) -> Row:
     depths = _depths(marks)
-    members: dict[tuple[int, ...], list[int]] = {}
+    roles: dict[tuple[int, tuple[int, ...]], Role] = {}
     calls = 0
     excused = False
-    for rank, mark in marks.items():
-        calls += sum(mark.lane_calls)
+    for number, mark in marks.items():
+        rank = ranks[number]
+        work = rank.work
+        if work is None or work.lane_calls != mark.lane_calls:
+            work = rank.work = _work(rank, mark)
+        calls += work.calls
         excused |= mark.excused
         if mark.lossy:
             continue
-        peers, collectives = 0, []
-        for lane, count in zip(ranks[rank].window.lanes, mark.lane_calls, strict=False):
-            if count and lane.peer is None:
-                collectives.append(count)
-            elif count:
-                peers += 1
-        collectives.sort()
-        members.setdefault((peers, depths.get(rank, 0), *collectives), []).append(rank)
-    roles = []
-    for shape, role_ranks in members.items():
-        own = [marks[rank].wall_ns - marks[rank].wait_ns for rank in role_ranks]
-        typical = sorted(own)[(len(own) - 1) // 2]
-        roles.append(Role(str(shape), role_ranks, own, typical, shape[0] > 0))
+        key = (depths.get(number, 0), work.shape)
+        if key in roles:
+            role = roles[key]
+            role.ranks.append(number)
+            role.own.append(mark.wall_ns - mark.wait_ns)
+        else:
+            roles[key] = Role(_name(key), [number], [mark.own_ns], 0, work.shape[0] > 0)
+    for role in roles.values():
+        role.typical_own_ns = sorted(role.own)[(len(role.own) - 1) // 2]
     walls = sorted([mark.wall_ns for mark in marks.values()])
-    return Row(marks, roles, walls[len(walls) // 2], excused, calls / len(marks))
+    return Row(marks, [*roles.values()], walls[len(walls) // 2], excused, calls / len(marks))
+
+
+def _work(rank: Rank, mark: Mark) -> Work:
+    lanes = zip(rank.window.lanes, mark.lane_calls, strict=False)
+    used = [(lane.peer, count) for lane, count in lanes if count]
+    collectives = sorted(count for peer, count in used if peer is None)
+    return Work(mark.lane_calls, sum(mark.lane_calls), (len(used) - len(collectives), *collectives))
 
 
 def _depths(marks: dict[int, Mark]) -> dict[int, int]:
@@ -104,6 +117,9 @@ def _depths(marks: dict[int, Mark]) -> dict[int, int]:
     depths: dict[int, int] = {}
     for start, first in marks.items():
         if first.upstream is None or start in depths:
+            continue
+        if (depth := depths.get(first.upstream, -1)) > 0:
+            depths[start] = depth + 1
             continue
         path: dict[int, None] = {}
         rank = start
