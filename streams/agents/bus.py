@@ -1,12 +1,14 @@
 """What the agents need from whatever carries their messages."""
 
 import logging
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Awaitable, Collection, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 import faust
 
 Stage = Literal["join", "detect"]
+Incoming = tuple[int, int, bytes | None]
+"""A message's partition, offset and frame."""
 
 
 class Slot(NamedTuple):
@@ -40,8 +42,8 @@ class Bus(Protocol):
     def channel(self, stage: Stage) -> faust.ChannelT[Any]:
         """The input of a stage."""
 
-    def locate(self, event: faust.EventT[Any]) -> tuple[int, int] | None:
-        """A message's partition and offset; None if it dates from a former assignment."""
+    def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
+        """The messages that an event carries, as long as their assignment lasts."""
 
     async def send(self, message: Outgoing) -> None:
         """Return once it is acknowledged. Sends started in order arrive in order."""
@@ -72,7 +74,7 @@ class App(faust.App):
         super().__init__(
             name,
             web_enabled=False,
-            stream_buffer_maxsize=64,  # It counts messages, of up to a megabyte each.
+            stream_buffer_maxsize=8,  # It counts events, of up to a megabyte each.
             stream_wait_empty=False,
             **options,
         )

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition  # type: ignore[import-untyped]
@@ -19,7 +19,8 @@ from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage, TooLargeError
+from rankwatch.streams.agents.bus import App, Incoming, Outgoing, Slot, Stage, TooLargeError
+from rankwatch.streams.agents.fetching import FETCH_BYTES, Bundle, allow_repeats, deliver_bundles
 from rankwatch.streams.agents.health import describe
 from rankwatch.streams.agents.pipeline import Pipeline
 from rankwatch.streams.agents.tasks import first_to_end
@@ -31,11 +32,6 @@ T = TypeVar("T")
 _ANSWER_S = 5
 _STILL_S = 10
 _NOT_JOINED = "it has not joined the consumer group"
-
-
-class _NoOffsets(dict[TP, int | None]):
-    def __getitem__(self, tp: TP) -> None:
-        return None
 
 
 class KafkaBus:
@@ -60,6 +56,7 @@ class KafkaBus:
             broker_rebalance_timeout=max(30, session_s),
             broker_request_timeout=max(40, session_s),
             consumer_auto_offset_reset="earliest",
+            consumer_max_fetch_size=FETCH_BYTES,
             producer_acks=-1,
             producer_linger=0.005,
             producer_request_timeout=10,
@@ -86,11 +83,12 @@ class KafkaBus:
     def slot(self, tp: TP) -> Slot:
         return Slot("join" if tp.topic == self._topics["join"] else "detect", tp.partition)
 
-    def locate(self, event: faust.EventT[Any]) -> tuple[int, int] | None:
+    def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
         message = event.message
-        if message.generation_id != self.app.consumer_generation_id:
-            return None
-        return message.partition, message.offset
+        for offset, frame in cast(Bundle, message.value):
+            if message.generation_id != self.app.consumer_generation_id:
+                return
+            yield message.partition, offset, frame
 
     async def send(self, message: Outgoing) -> None:
         frame, key, partition = message
@@ -125,10 +123,6 @@ class KafkaBus:
         async with answering():
             await self._in_consumer(seek())
         return True
-
-    def allow_repeats(self) -> None:
-        """Faust drops what lies before the last offset that it passed on, even after a seek."""
-        self.app.consumer._read_offset = _NoOffsets()  # type: ignore[attr-defined]
 
     async def commit(self, slot: Slot, offset: int) -> None:
         # Faust's own commit crashes the app on any error, and cannot be given up in an outage.
@@ -222,7 +216,8 @@ class Worker:
         return "it is stopping" if self._stopping else self.why_stalled() or self._unready
 
     async def _consume(self) -> None:
-        self._bus.allow_repeats()
+        allow_repeats(self._app.consumer)
+        deliver_bundles(self._app.consumer)
         try:
             async with answering(None):
                 await self._app.start()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import faust
@@ -12,7 +12,7 @@ from rankwatch.batches import Batch
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import App, Outgoing, Slot, Stage
+from rankwatch.streams.agents.bus import App, Incoming, Outgoing, Slot, Stage
 from rankwatch.streams.agents.pipeline import Pipeline
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.wire import BATCHES
@@ -41,8 +41,8 @@ class MemoryBus:
     def channel(self, stage: Stage) -> faust.ChannelT[Any]:
         return self._channels[stage]
 
-    def locate(self, event: faust.EventT[Any]) -> tuple[int, int]:
-        return 0, int(event.message.key or 0)
+    def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
+        yield 0, int(event.message.key or 0), event.message.value
 
     async def put(self, stage: Stage, frame: bytes) -> None:
         async with self._in_order[stage]:

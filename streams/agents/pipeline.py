@@ -11,7 +11,7 @@ from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import Bus, Slot
+from rankwatch.streams.agents.bus import Bus, Incoming, Slot
 from rankwatch.streams.agents.health import Monitor
 from rankwatch.streams.agents.outbox import Outbox
 from rankwatch.streams.agents.partition import Context, Partition
@@ -110,10 +110,10 @@ class Pipeline:
             if partition := self._detects.get(number):
                 await partition.receive(offset, frame)
 
-    async def _messages(self, stream: faust.StreamT[Any]) -> AsyncIterator[tuple[int, int, bytes]]:
+    async def _messages(self, stream: faust.StreamT[Any]) -> AsyncIterator[Incoming]:
         async for event in stream.events():
-            if place := self._bus.locate(event):
-                yield *place, event.message.value
+            for message in self._bus.messages(event):
+                yield message
 
     def _flush(self) -> None:
         for partition in self._joins.values():
