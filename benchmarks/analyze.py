@@ -8,7 +8,16 @@ from pathlib import Path
 import orjson
 from click.testing import CliRunner
 
-from benchmarks.harness import Bench, Figure, WrongResult, growth, in_new_process, peak_mb
+from benchmarks.harness import (
+    Backlog,
+    Bench,
+    Figure,
+    Race,
+    WrongResult,
+    growth,
+    in_new_process,
+    peak_mb,
+)
 from rankwatch.cli import analyze
 
 
@@ -25,12 +34,10 @@ def judge(folder: Path) -> tuple[float, float]:
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
-    backlog = bench.backlog
-    # In turns, so that both sides meet the same load.
-    runs = [
-        (backlog.floor_s(), *in_new_process(judge, backlog.folder))
-        for _ in range(bench.sizes.repeats)
-    ]
-    floor_s, took_s, long_mb = map(min, zip(*runs, strict=True))
-    yield backlog.ratio("`analyze`", took_s, floor_s, 3)
-    yield growth("`analyze`", in_new_process(judge, bench.tenth.folder)[1], long_mb)
+    def race(backlog: Backlog) -> Race:
+        return backlog.race(lambda: in_new_process(judge, backlog.folder), bench.sizes.repeats)
+
+    long, enqueued = race(bench.backlog), race(bench.enqueued)
+    yield bench.backlog.ratio("`analyze`", long.cpu_s, long.floor_s, 3)
+    yield bench.enqueued.ratio("`analyze`, enqueued calls", enqueued.cpu_s, enqueued.floor_s, None)
+    yield growth("`analyze`", race(bench.tenth).peak_mb, long.peak_mb)

@@ -21,9 +21,11 @@ Record = dict[str, Any]
 class _Rank:
     """One recorded file, cut into what precedes the steps, the steps, and what follows."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, enqueued: bool) -> None:
         self.name = path.name.removesuffix(".gz")
         records = [orjson.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+        if enqueued:
+            _add_durations(records)
         steps = [record for record in records if record.get("cat") == "step"]
         first = records.index(steps[0])
         last = max(i for i, record in enumerate(records) if record.get("id") == steps[-1]["id"])
@@ -55,17 +57,27 @@ class _Rank:
         return moved
 
 
+def _add_durations(records: list[Record]) -> None:
+    began = {record["id"]: record["ts"] for record in records if "seq" in record}
+    for record in records:
+        if record["ev"] == "E" and record["id"] in began:
+            record["dur_ns"] = record["ts"] - began[record["id"]]
+
+
 def _lane(call: Record) -> tuple[object, ...]:
     direction = call["name"] if call["cat"] == "p2p" else None
     return call.get("group"), call.get("peer"), direction
 
 
-def write_backlog(folder: Path, lines: int, end_ns: int | None = None) -> int:
+def write_backlog(
+    folder: Path, lines: int, end_ns: int | None = None, enqueued: bool = False
+) -> int:
     """Write a trace per rank into `folder`, and return their lines: `lines` in whole rounds.
 
-    With `end_ns`, times are moved so that the job ends then.
+    With `end_ns`, times are moved so that the job ends then. With `enqueued`, each call's end has
+    a `dur_ns`, as on a GPU.
     """
-    ranks = [_Rank(path) for path in sorted(RECORDING.glob("*.jsonl.gz"))]
+    ranks = [_Rank(path, enqueued) for path in sorted(RECORDING.glob("*.jsonl.gz"))]
     rounds = max(1, math.ceil(lines / sum(len(rank.body) for rank in ranks)))
     round_ns = max(rank.body[-1]["ts"] - rank.body[0]["ts"] for rank in ranks) + 1
     last_ns = max(rank.tail[-1]["ts"] for rank in ranks) + (rounds - 1) * round_ns

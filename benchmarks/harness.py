@@ -38,7 +38,8 @@ class Figure(NamedTuple):
 @dataclass(frozen=True)
 class Sizes:
     lines: int = 5_000_000
-    repeats: int = 2
+    repeats: int = 3
+    """Runs of each program and of its floor, of which the quickest count."""
     watch_s: int = 15
     """How long a process is watched at a live pace."""
     live_ranks: int = 1024
@@ -47,6 +48,12 @@ class Sizes:
 
 
 QUICK = Sizes(lines=500_000, repeats=1, watch_s=5, live_ranks=256, ranks=(256, 2048), jobs=100)
+
+
+class Race(NamedTuple):
+    floor_s: float
+    cpu_s: float
+    peak_mb: float
 
 
 class Backlog(NamedTuple):
@@ -66,6 +73,12 @@ class Backlog(NamedTuple):
                 for line in file:
                     loads(line)
         return time.process_time() - began
+
+    def race(self, run: Callable[[], tuple[float, float]], repeats: int) -> Race:
+        """`run` returns CPU seconds and peak memory. It takes turns with the floor, so that both
+        meet the same load."""
+        laps = [(self.floor_s(), *run()) for _ in range(repeats)]
+        return Race(*map(min, zip(*laps, strict=True)))
 
     def ratio(self, label: str, cpu_s: float, floor_s: float, at_most: float | None) -> Figure:
         detail = f"{cpu_s:.2f} over {floor_s:.2f} CPU s for {self.lines:,} lines"
@@ -91,6 +104,11 @@ class Bench:
         return self._write("tenth", self.sizes.lines // 10)
 
     @cached_property
+    def enqueued(self) -> Backlog:
+        """That tenth, with its calls enqueued for a device, as on a GPU."""
+        return self._write("enqueued", self.sizes.lines // 10, enqueued=True)
+
+    @cached_property
     def kafka(self) -> Kafka:
         return self._stack.enter_context(Kafka())
 
@@ -105,10 +123,10 @@ class Bench:
         address = kafka or self.kafka.address
         return Cluster(self.folder / prefix, kafka=address, redis=self.redis.url, prefix=prefix)
 
-    def _write(self, name: str, lines: int) -> Backlog:
+    def _write(self, name: str, lines: int, enqueued: bool = False) -> Backlog:
         folder = self.folder / name
         folder.mkdir()
-        return Backlog(folder, write_backlog(folder, lines, end_ns=time.time_ns()))
+        return Backlog(folder, write_backlog(folder, lines, time.time_ns(), enqueued))
 
 
 def growth(label: str, short_mb: float, long_mb: float) -> Figure:

@@ -15,7 +15,7 @@ from benchmarks.large_job import CULPRIT, PER_NODE, LargeJob, Plan
 from rankwatch.batches import Batch
 from rankwatch.settings import Settings
 from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.judge import Judge, relax_collector
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
@@ -30,6 +30,7 @@ _SHORT_RUN_S = 1100
 
 class _Stages:
     def __init__(self, settings: Settings) -> None:
+        relax_collector()
         self.joiner, self.judge = Joiner(), Judge(settings.rules_for)
         self.named: set[tuple[str, str, tuple[int, ...]]] = set()
         self.finished: set[str] = set()

@@ -16,7 +16,7 @@ from benchmarks.harness import Bench, Figure, WrongResult, cpu_s, in_new_process
 from benchmarks.large_job import CULPRIT, LargeJob, Plan
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.judge import Judge, relax_collector
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse
 from rankwatch.wire import WINDOWS
@@ -69,6 +69,7 @@ class _Stage:
 
 
 def detect(ranks: int) -> Run:
+    relax_collector()
     job = LargeJob(Plan(ranks, _SECONDS, _START_NS, 32, _SLOW_STEPS, _SLOW_STEPS.stop))
     stage, run = _Stage(), Run()
     pulse = WINDOWS.encode(Pulse(list(range(8))))

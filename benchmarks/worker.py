@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import msgspec
 import orjson
 
-from benchmarks.harness import Backlog, Bench, Figure, WrongResult, cpu_s, growth, peak_mb
+from benchmarks.harness import Backlog, Bench, Figure, Race, WrongResult, cpu_s, growth, peak_mb
 from benchmarks.large_job import LargeJob, Plan
 from benchmarks.tail import ship
 from rankwatch.batches import Batch
@@ -24,11 +24,12 @@ _PATIENCE_S = 600
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
-    backlog = bench.backlog
-    floor_s = backlog.floor_s()
-    took_s, long_mb = _catch_up(bench, backlog)
-    yield backlog.ratio("`worker`", took_s, min(floor_s, backlog.floor_s()), 3)
-    yield growth("`worker`", _catch_up(bench, bench.tenth)[1], long_mb)
+    def race(backlog: Backlog) -> Race:
+        return backlog.race(lambda: _catch_up(bench, backlog), bench.sizes.repeats)
+
+    long = race(bench.backlog)
+    yield bench.backlog.ratio("`worker`", long.cpu_s, long.floor_s, 3)
+    yield growth("`worker`", race(bench.tenth).peak_mb, long.peak_mb)
     with bench.cluster() as cluster:
         cluster.start_workers(1)
         yield from _live(cluster, bench.sizes.live_ranks, bench.sizes.watch_s)

@@ -15,6 +15,7 @@ from rankwatch.incidents import SEVERITIES, Severity
 from rankwatch.limits import MAX_WORLD
 from rankwatch.producers.replay import Replay
 from rankwatch.status import JOB_STATES, JobReport, JobStatus
+from rankwatch.streams.judge import relax_collector
 from rankwatch.streams.offline import Offline
 from rankwatch.text import printable
 
@@ -62,6 +63,7 @@ def command(
         _check_target(html)
     replay = Replay(paths, job=settings.job, world_size=world_size)
     ticks = _with_progress(replay) if sys.stderr.isatty() else replay
+    relax_collector()
     offline = Offline(settings.rules_for)
     if html:
         reports, page = judge_with_page(ticks, offline)

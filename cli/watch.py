@@ -8,11 +8,12 @@ import click
 import msgspec
 import orjson
 
-from rankwatch.cli import config, live
+from rankwatch.cli import config, live, output
 from rankwatch.cli.inputs import require_input, scrape_option
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.cli.terminal import print_change
 from rankwatch.incidents import Change
+from rankwatch.streams.judge import relax_collector
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,9 @@ def command(
     require_input(paths, settings)
     for path in paths:
         log.info("following %s%s", path, "" if os.path.exists(path) else ", once it exists")
-    run_until_signalled(live.watch(paths, settings, _print_json if as_json else print_change))
+    relax_collector()
+    with output.reader_may_leave():
+        run_until_signalled(live.watch(paths, settings, _print_json if as_json else print_change))
 
 
 def _print_json(change: Change) -> None:

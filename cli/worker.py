@@ -13,11 +13,12 @@ from rankwatch.producers.kafka import bootstrap_servers, ensure_topics, partitio
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
-from rankwatch.sinks.notifier import run_notifiers
+from rankwatch.sinks.notifier import configured_sinks, run_notifiers
 from rankwatch.sinks.overrides import Overrides
 from rankwatch.sinks.store import RedisStore
 from rankwatch.streams.agents.kafka import Worker
 from rankwatch.streams.agents.tasks import first_to_end
+from rankwatch.streams.judge import relax_collector
 
 
 @click.command("worker")
@@ -30,6 +31,7 @@ def command() -> None:
     settings = config.load()
     # Where /readyz tells of a missing service, an exit would only add a restart's back-off.
     wait_s = math.inf if settings.health_listen else SERVICE_WAIT_S
+    relax_collector()
     with answering_probes(settings.health_listen) as probes:
         run_until_signalled(work(settings, wait_s, probes))
 
@@ -41,6 +43,7 @@ async def work(
     servers = bootstrap_servers(settings)
     kafka_security(settings)  # A wrong setting must not wait for Redis.
     async with connect(settings) as client:
+        sinks = configured_sinks(client, settings)
         store = RedisStore(client, settings)
         counts = await once_reachable(lambda: _prepare(settings, store), wait_s)
         overrides = Overrides(client, settings)
@@ -50,7 +53,7 @@ async def work(
         if probes:
             probes.subject = worker
         await first_to_end(
-            worker.run(), run_notifiers(client, settings), overrides.refresh_forever()
+            worker.run(), run_notifiers(client, settings, sinks=sinks), overrides.refresh_forever()
         )
 
 

@@ -1,4 +1,4 @@
-"""Fixed bounds on input and state. Whatever passes one is counted and reported."""
+"""Fixed bounds on input and state. docs/limits.md says what happens past each."""
 
 MAX_LINE_BYTES = 1 << 20
 MAX_NAME_CHARS = 256

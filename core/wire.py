@@ -75,7 +75,7 @@ class Codec(Generic[T]):
 
 
 class _Envelope(Batch):
-    chunks: list[msgspec.Raw] = []  # type: ignore[assignment]
+    chunks: list[msgspec.Raw] = msgspec.field(default_factory=list)  # type: ignore[assignment]
 
 
 class _BatchCodec(Codec[Batch]):

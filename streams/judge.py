@@ -27,7 +27,12 @@ _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK = SECOND // 2000
 """Large jobs are reported less often, unless something happens."""
 _OBJECTS_PER_COLLECTION = 100_000
-"""At Python's usual 700, the collector takes 40% of a large job's time, and finds no cycle."""
+
+
+def relax_collector() -> None:
+    """For a process that judges. At Python's usual rate, the collector takes 40% of a large job's
+    time, and finds no cycle."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 class Judge:
@@ -36,7 +41,6 @@ class Judge:
     def __init__(
         self, rules_for: Callable[[str], Rules], snapshot: bytes | None = None, live: bool = True
     ) -> None:
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._rules_for = rules_for
         self._jobs = _SNAPSHOTS.decode(snapshot) if snapshot else {}
         self._signal = Signal() if live else None

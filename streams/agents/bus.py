@@ -74,7 +74,7 @@ class App(faust.App):
         super().__init__(
             name,
             web_enabled=False,
-            stream_buffer_maxsize=8,  # It counts events, of up to a megabyte each.
+            stream_buffer_maxsize=4,  # It counts events, of up to a megabyte each.
             stream_wait_empty=False,
             **options,
         )

@@ -11,7 +11,7 @@ from faust.types import TP, ConsumerT
 Bundle = list[tuple[int, bytes | None]]
 """Offsets and frames of consecutive messages of one partition."""
 
-FETCH_BYTES = 512 << 10
+FETCH_BYTES = 256 << 10
 """Of each partition at a time. A larger message still comes whole."""
 _BUNDLE_BYTES = 64 << 10
 _BUNDLE_MESSAGES = 128

@@ -10,7 +10,7 @@ from rankwatch.streams.state.rank import Rank, Work
 from rankwatch.windows import Mark
 
 _MAX_PENDING_MARKS = 500_000
-_MAX_PENDING_ROWS = 4096
+_MAX_PENDING_ROWS = 1024
 
 
 class _Pending(msgspec.Struct):

@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 import zstandard
+from msgspec.structs import replace
 
-from rankwatch.batches import Batch, Chunk
+from rankwatch.batches import Batch, Chunk, Origin, Skips
 from rankwatch.errors import FormatError
 from rankwatch.events import Begin, End, Group, Meta
 from rankwatch.windows import Lane, Pulse, Window, Windows
@@ -67,3 +68,29 @@ def test_a_frame_is_not_unpacked_past_the_limit():
     codec = Codec("note", b"N", 1, str, limit=100)
     with pytest.raises(FormatError, match="more than 100 bytes"):
         codec.decode(codec.encode("x" * 1000))
+
+
+def large_batch(last_id=0):
+    ends = [End(n, n) for n in range(5000)]
+    chunks = [Chunk(META, "file", 0, ends), Chunk(META, "file", 5000, [End(1, last_id)])]
+    return Batch("job", "host", chunks, [Skips("file", 2)], Origin("node"), goodbye=True)
+
+
+def test_a_large_batch_is_decoded_chunk_by_chunk():
+    batch = large_batch()
+    assert list(BATCHES.decode_in_parts(BATCHES.encode(batch))) == [
+        replace(batch, chunks=batch.chunks[:1]),
+        replace(batch, chunks=batch.chunks[1:], skips=[]),
+    ]
+
+
+@pytest.mark.parametrize("batch", [BATCH, Batch("job", "host", [], [Skips("f" * 100_000, 1)])])
+def test_a_batch_with_few_events_is_one_part(batch):
+    assert list(BATCHES.decode_in_parts(BATCHES.encode(batch))) == [batch]
+
+
+def test_a_bad_chunk_is_refused_after_the_good_ones():
+    parts = BATCHES.decode_in_parts(BATCHES.encode(large_batch(last_id=-1)))
+    assert len(next(parts).chunks[0].events) == 5000
+    with pytest.raises(FormatError, match="damaged events message"):
+        next(parts)

@@ -38,7 +38,8 @@ class WholePath:
         chunks = [Chunk(meta, "file", first, events, **chunk)]
         batch = Batch("job", meta.host or "host", chunks, goodbye=goodbye)
         for frame in kafka_frames.frames(batch):
-            self._forward(self._joiner.apply(BATCHES.decode(frame), self.now))
+            for batch in BATCHES.decode_in_parts(frame):
+                self._forward(self._joiner.apply(batch, self.now))
 
     def tick(self, seconds=1):
         """Returns the reports, as a reader of Redis gets them."""
