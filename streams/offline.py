@@ -17,8 +17,14 @@ class Offline:
         self._last_ns: dict[str, int] = {}
 
     def feed(self, now_ns: int, batches: Iterable[Batch]) -> list[Change]:
-        """Take in all that was written up to `now_ns`, and judge the jobs that it concerns."""
-        messages = [m for batch in batches for m in self._joiner.apply(batch, now_ns)]
+        """Take in all that was written up to `now_ns`, and judge the jobs that it concerns.
+
+        It empties the batches: events cost least to free while they are in the CPU's cache.
+        """
+        messages = []
+        for batch in batches:
+            messages += self._joiner.apply(batch, now_ns)
+            batch.chunks = []
         messages += self._joiner.flush(now_ns, force=True)
         for message in messages:
             self._judge.apply(message, now_ns)
