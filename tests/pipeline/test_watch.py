@@ -1,6 +1,7 @@
 """`rankwatch watch`, as a process."""
 
 import asyncio
+import sys
 
 import orjson
 import pytest
@@ -34,6 +35,13 @@ def test_it_prints_and_announces_a_hang_with_no_service(tmp_path, playback):
         assert "Hang in llama" in alert.text and "stopped watching" in farewell.text
         assert "Traceback" not in watch.err
         assert not list(cluster.cwd.iterdir())
+
+
+def test_it_ends_quietly_when_its_reader_has_left(tmp_path, playback, spawn):
+    script = 'set -o pipefail; "$0" -m rankwatch watch "$1" --json | true'
+    pipeline = spawn(tmp_path / "traces", program=["bash", "-c", script, sys.executable])
+    assert pipeline.wait(60) == 0
+    assert "Traceback" not in pipeline.err
 
 
 def test_two_share_a_redis_with_a_worker(tmp_path, playback, redis_server, prefix):

@@ -36,7 +36,12 @@ def damage(events, dice):
         case 4 if type(event) is End:
             events[at] = replace(event, **dice.choice([{"error": "timeout"}, {"dur_ns": 1000}]))
         case 5 if type(event) is Begin:
-            events[at] = replace(event, **dice.choice([{"seq": 3}, {"seq": None}, {"name": "x"}]))
+            events[at] = replace(
+                event,
+                **dice.choice(
+                    [{"seq": 3}, {"seq": None}, {"name": "x"}, {"bytes": 1}, {"dtype": "x"}]
+                ),
+            )
         case 6 if type(event) is Begin:
             events[at] = replace(event, cat="opaque")
 

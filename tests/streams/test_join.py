@@ -1,3 +1,7 @@
+import random
+
+from msgspec.structs import replace
+
 from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.events import Begin, End, Heartbeat, Meta
 from rankwatch.limits import MAX_OPEN_SPANS
@@ -97,3 +101,19 @@ def test_a_device_may_be_held_by_a_call_whose_begin_was_lost():
     beat = Heartbeat(9, id=3, reached=2)
     assert window([*events, beat]).unseen_begin
     assert not window([*events, End(6, 1), beat]).unseen_begin
+
+
+def test_windows_give_each_calls_signature_however_many_there_are():
+    dice, joiner, sizes, sent = random.Random(0), Joiner(), [], 0
+    for turn in range(40):
+        events = []
+        for _ in range(dice.randrange(1, 20)):
+            seq = len(sizes)
+            sizes.append(dice.choice([4, 4, turn, seq]))
+            events += [End(seq, seq - 2), replace(call(seq, seq, seq), bytes=sizes[-1])][seq < 2 :]
+        joiner.apply(Batch("job", "h", [Chunk(META, "file", sent, events)]), 0)
+        sent += len(events)
+        (lane,) = joiner.flush(0, force=True)[0].windows[0].lanes
+        assert [lane.signatures[code][1] for code in lane.calls] == sizes[-len(lane.calls) :]
+        assert len(lane.calls) >= len(events) / 2
+        assert len(lane.signatures) <= max(len(lane.calls), 8)
