@@ -78,7 +78,8 @@ class Backlog(NamedTuple):
         """`run` returns CPU seconds and peak memory. It takes turns with the floor, so that both
         meet the same load."""
         laps = [(self.floor_s(), *run()) for _ in range(repeats)]
-        return Race(*map(min, zip(*laps, strict=True)))
+        floors_s, cpus_s, peaks_mb = zip(*laps, strict=True)
+        return Race(min(floors_s), min(cpus_s), max(peaks_mb))
 
     def ratio(self, label: str, cpu_s: float, floor_s: float, at_most: float | None) -> Figure:
         detail = f"{cpu_s:.2f} over {floor_s:.2f} CPU s for {self.lines:,} lines"

@@ -24,6 +24,8 @@ _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 14
 _HANG_STEP = 5
 _HANGS_EVERY = 10
+_SETTLE_S = 65
+"""The stages forget only after they have been caught up for a minute."""
 _SHORT_RUN_S = 1100
 """Long enough to fill the longest history that is kept: 1,024 calls of a group."""
 
@@ -80,7 +82,8 @@ def many_jobs(jobs: int) -> list[Figure]:
         raise WrongResult(f"of {jobs:,} jobs, {len(stages.finished):,} finished; wrong: {wrong}")
     frames.clear()
     full = _blocks()
-    stages.advance([], end_ns + to_ns(settings.forget_after_s) + 60 * SECOND)
+    for second in range(_SETTLE_S):
+        stages.advance([], end_ns + to_ns(settings.forget_after_s) + second * SECOND)
     stages.named.clear()
     stages.finished.clear()
     left = _blocks() - empty

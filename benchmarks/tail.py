@@ -57,20 +57,18 @@ def ship(cluster: Cluster, backlog: Backlog) -> Shipped:
 
 def measure(bench: Bench) -> Iterator[Figure]:
     wire: dict[Backlog, Figure] = {}
-    peaks_mb = []
 
     def run(backlog: Backlog) -> tuple[float, float]:
         with bench.cluster() as cluster:
             shipped = ship(cluster, backlog)
             wire[backlog] = _wire("`tail`", bench, cluster, backlog)
-        peaks_mb.append(shipped.peak_mb)
         return shipped.cpu_s, shipped.peak_mb
 
     long = bench.backlog.race(lambda: run(bench.backlog), bench.sizes.repeats)
     short = bench.tenth.race(lambda: run(bench.tenth), bench.sizes.repeats)
     yield bench.backlog.ratio("`tail`", long.cpu_s, long.floor_s, 2)
     yield wire[bench.backlog]
-    yield Figure("`tail`: resident", max(peaks_mb), "MB", _RESIDENT_MB)
+    yield Figure("`tail`: resident", long.peak_mb, "MB", _RESIDENT_MB)
     yield growth("`tail`", short.peak_mb, long.peak_mb)
     yield from _idle_and_without_kafka(bench)
     yield from _rsyslog(bench)

@@ -19,6 +19,10 @@ class FormatError(RankwatchError):
     """A stored message or snapshot is damaged, too large, or from a newer release."""
 
 
+class TooNewError(FormatError):
+    """A newer release stored it. It is not damaged, and must not be overwritten."""
+
+
 class ServiceError(RankwatchError):
     """Kafka or Redis is unreachable, or refuses us."""
 

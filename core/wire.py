@@ -13,7 +13,7 @@ import msgspec
 import zstandard
 
 from rankwatch.batches import Batch, Chunk
-from rankwatch.errors import FormatError
+from rankwatch.errors import FormatError, TooNewError
 from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_UNPACKED_MESSAGE_BYTES
 from rankwatch.packing import pack
 from rankwatch.windows import Pulse, Windows
@@ -61,9 +61,9 @@ class Codec(Generic[T]):
         if len(frame) < _HEADER_BYTES or not frame.startswith(self._prefix):
             raise FormatError(f"not a rankwatch {self._name}")
         if frame[3] > self._version:
-            raise FormatError(
+            raise TooNewError(
                 f"{self._name} has version {frame[3]}, and this release reads up to "
-                f"{self._version}: upgrade the workers before the producers"
+                f"{self._version}: upgrade the workers first"
             )
         body = frame[_HEADER_BYTES:]
         if not 0 <= zstandard.frame_content_size(body) <= self._limit:

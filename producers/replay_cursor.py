@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rankwatch.events import Event, Meta
 
 _NEVER = 1 << 64
+_PIECE_EVENTS = 2048
 _TS = attrgetter("ts")
 
 
@@ -28,7 +29,7 @@ class Cursor:
         """What comes next; None at the end."""
         self.due_ns = _NEVER
         """When it comes, on the replay's clock."""
-        self._parts = parts
+        self._parts = _in_pieces(parts)
         self._following: tuple[Run, list[Event]] | None = None
         self._events: list[Event] = []
         """Those that are yet to be handed out."""
@@ -36,7 +37,7 @@ class Cursor:
         """The time of the one before them."""
         self._complete = False
         """The run has no events beyond those held."""
-        self._enter(next(parts, None))
+        self._enter(next(self._parts, None))
 
     def take(self, end_ns: int, most: int) -> Iterator[tuple[Run, list[Event]]]:
         """The events due by `end_ns`, up to about `most`. A run's first list may be empty."""
@@ -84,7 +85,7 @@ class Cursor:
         if part is None:
             self.run, self._events, self.due_ns = None, [], _NEVER
             return
-        self.run, self._events = part[0], list(part[1])  # The segments may be played again.
+        self.run, self._events = part
         self._before_ns, self._complete = 0, False
         self._fill()
         first_ns = self._time(0) if self._events else _NEVER
@@ -100,3 +101,10 @@ class Cursor:
             self._following, self._complete = part, True
         else:
             self._events += part[1]
+
+
+def _in_pieces(parts: Iterator[tuple[Run, list[Event]]]) -> Iterator[tuple[Run, list[Event]]]:
+    """Short copies. A cursor moves what it holds with each slice, and a file may come whole."""
+    for run, events in parts:
+        for at in range(0, len(events) or 1, _PIECE_EVENTS):
+            yield run, events[at : at + _PIECE_EVENTS]

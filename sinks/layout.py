@@ -7,7 +7,7 @@ from urllib.parse import quote
 import msgspec
 import orjson
 
-from rankwatch.errors import FormatError
+from rankwatch.errors import FormatError, TooNewError
 from rankwatch.settings import Settings
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ def decode(data: bytes | None, shape: type[T], key: str) -> T:
 def check_version(stored: bytes | None, key: str) -> None:
     version = decode(stored, int, key)
     if version > VERSION:
-        raise FormatError(
+        raise TooNewError(
             f"the Redis key {key} has version {version}, and this release reads up to {VERSION}: "
             "upgrade rankwatch"
         )

@@ -17,10 +17,11 @@ from rankwatch.streams.incidents import Case, Casebook
 from rankwatch.streams.sources import Sources
 from rankwatch.streams.state.lineage import Lineage
 from rankwatch.streams.state.signal import Signal
-from rankwatch.units import DATES_FROM_NS, to_ns
+from rankwatch.units import DATES_FROM_NS, SECOND, to_ns
 from rankwatch.windows import Windows
 
 _MAX_SKIPPED_FILES = 65_536
+_RETURN_NS = 60 * SECOND
 
 
 class Job(msgspec.Struct):
@@ -76,12 +77,17 @@ class Job(msgspec.Struct):
             return []
         return self.cases.changes(is_news=signal is None or self._is_news(scene, end))
 
-    def is_over(self, now_ns: int, rules: Rules) -> bool:
+    def is_over(self, now_ns: int, rules: Rules, signal: Signal) -> bool:
         """Whether it can be forgotten. A hung job may write nothing: it stays while reported."""
         since_ns = now_ns - to_ns(rules.forget_after_s)
         if self.active_ns >= since_ns:
             return False
-        ranks = self.main.attempt.processes()
+        ranks = list(self.main.attempt.processes())
+        # After an outage of ours, its producers get the time to be heard again.
+        enough_ns = min(_RETURN_NS, now_ns - since_ns)
+        partitions = {rank.partition for rank in ranks} or signal.runs.keys()
+        if min((signal.healthy_ns(p, now_ns) for p in partitions), default=0) < enough_ns:
+            return False
         return self.state != "hung" or not any(rank.heard_ns >= since_ns for rank in ranks)
 
     def close(self, now_ns: int) -> list[Change]:

@@ -123,6 +123,10 @@ class Joiner:
             self._forget(now_ns)
         return messages
 
+    def fall_behind(self, now_ns: int) -> None:
+        """Its input may be missing. Nothing is forgotten until it has had a minute to arrive."""
+        self._swept_ns = now_ns
+
     def snapshot(self) -> bytes:
         return _SNAPSHOTS.encode(self._hosts)
 

@@ -81,7 +81,7 @@ class Judge:
         if job is None or not job.sources.lineages:
             return []
         rules, state = self._rules_for(name), job.state
-        if self._signal and job.is_over(now_ns, rules):
+        if self._signal and job.is_over(now_ns, rules, self._signal):
             self._closed[name] = self._jobs.pop(name)
             changes = job.close(now_ns)
         else:

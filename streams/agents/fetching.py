@@ -1,4 +1,4 @@
-"""Two changes to Faust's consumer. Both reach into it, so check them when Faust is upgraded."""
+"""Changes to Faust's consumer. Both reach into it, so check them when Faust is upgraded."""
 
 import asyncio
 import dataclasses
@@ -16,6 +16,7 @@ FETCH_BYTES = 256 << 10
 _BUNDLE_BYTES = 64 << 10
 _BUNDLE_MESSAGES = 128
 _FETCH_EVERY_S = 0.025
+_LONG_POLL_MS = 100
 
 
 class _NoOffsets(dict[TP, int | None]):
@@ -26,6 +27,15 @@ class _NoOffsets(dict[TP, int | None]):
 def allow_repeats(consumer: ConsumerT) -> None:
     """Faust drops what lies before the last offset that it passed on, even after a seek."""
     consumer._read_offset = _NoOffsets()  # type: ignore[attr-defined]
+
+
+def shorten_long_polls(consumer: Any) -> None:
+    """Of aiokafka's consumer, which Faust tells to wait 1.5 s for news.
+
+    A partition whose last messages are still being worked on is left out of the next fetch. If the
+    others are idle, the busiest partition then waits for as long as that fetch does.
+    """
+    consumer._fetcher._fetch_max_wait_ms = _LONG_POLL_MS
 
 
 def deliver_bundles(consumer: ConsumerT) -> None:

@@ -47,6 +47,14 @@ class Monitor:
     def __init__(self) -> None:
         self.health = Health()
         self._logged_at: dict[str, float] = {}
+        self._fatal: asyncio.Queue[Exception] = asyncio.Queue()
+
+    def give_up(self, error: Exception) -> None:
+        """End the worker with `error`, so that its partitions go to the others."""
+        self._fatal.put_nowait(error)
+
+    async def raise_once_given_up(self) -> None:
+        raise await self._fatal.get()
 
     def trouble(self, counter: str, text: str, count: int = 1) -> None:
         """Add `count` to the field `counter` of the health."""

@@ -20,7 +20,13 @@ from rankwatch.rules import Rules
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.bus import App, Incoming, Outgoing, Slot, Stage, TooLargeError
-from rankwatch.streams.agents.fetching import FETCH_BYTES, Bundle, allow_repeats, deliver_bundles
+from rankwatch.streams.agents.fetching import (
+    FETCH_BYTES,
+    Bundle,
+    allow_repeats,
+    deliver_bundles,
+    shorten_long_polls,
+)
 from rankwatch.streams.agents.health import describe
 from rankwatch.streams.agents.pipeline import Pipeline
 from rankwatch.streams.agents.tasks import first_to_end
@@ -129,6 +135,10 @@ class KafkaBus:
         async with answering():
             await self._in_consumer(self._consumer.commit({self._tp(slot): offset}))
 
+    def hasten(self) -> None:
+        """Call it once the consumer has joined its group."""
+        shorten_long_polls(self._consumer)
+
     def _tp(self, slot: Slot) -> TopicPartition:
         return TopicPartition(self._topics[slot.stage], slot.partition)
 
@@ -235,6 +245,7 @@ class Worker:
         await self.pipeline.release()
         if self._stopping:
             return
+        self._bus.hasten()
         slots = sorted(self._bus.slot(tp) for tp in self._app.consumer.assignment())
         self.pipeline.assign(slots)
         self._joined = True

@@ -109,15 +109,28 @@ def frames(message: Windows) -> Iterator[bytes | None]:
     if fits_a_message(frame):
         yield frame
         return
-    groups, windows, skips = list(message.groups.items()), message.windows, message.skips
-    half = (len(groups) + len(windows) + len(skips)) // 2
-    if not half:
+    parts = _halves(message)
+    if not parts:
         yield None
-        return
-    # Groups go before the windows that name them, and the goodbye goes last.
-    in_windows = max(0, half - len(groups))
-    in_skips = max(0, in_windows - len(windows))
-    first = replace(message, groups=dict(groups[:half]), goodbye=False)
-    second = replace(message, groups=dict(groups[half:]))
-    yield from frames(replace(first, windows=windows[:in_windows], skips=skips[:in_skips]))
-    yield from frames(replace(second, windows=windows[in_windows:], skips=skips[in_skips:]))
+    for part in parts:
+        yield from frames(part)
+
+
+def _halves(message: Windows) -> list[Windows]:
+    """The detect stage takes a group only with a window that names it. The goodbye goes last."""
+    windows, skips, groups = message.windows, message.skips, list(message.groups.items())
+    early = replace(message, goodbye=False)
+    if half := (len(windows) + len(skips)) // 2:
+        rest = max(0, half - len(windows))
+        first = replace(early, windows=windows[:half], skips=skips[:rest])
+        second = replace(message, windows=windows[half:], skips=skips[rest:])
+        for part in (first, second):
+            named = {lane.digest for window in part.windows for lane in window.lanes}
+            part.groups = {digest: members for digest, members in groups if digest in named}
+        return [first, second]
+    if half := len(groups) // 2:  # The window goes twice, which does no harm.
+        return [
+            replace(early, groups=dict(groups[:half])),
+            replace(message, groups=dict(groups[half:])),
+        ]
+    return []

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass
 
-from rankwatch.errors import FormatError, ServiceError
+from rankwatch.errors import FormatError, ServiceError, TooNewError
 from rankwatch.ports import FencedError, Lease, StateStore
 from rankwatch.streams.agents.bus import Bus, Slot
 from rankwatch.streams.agents.health import Monitor, describe
@@ -176,6 +176,8 @@ class Partition(ABC):
             except FencedError:
                 self._lease = None
                 self._monitor.trouble("fenced", f"another worker has taken over {self.slot}")
+            except TooNewError as error:
+                self._monitor.give_up(TooNewError(f"cannot take over {self.slot}: {error}"))
             except ServiceError as error:
                 self.store_failing = True
                 self._monitor.trouble("redis_errors", f"{error}; retrying")
@@ -198,6 +200,8 @@ class Partition(ABC):
         self._position = lease.next_offset or 0
         try:
             self._restore(lease.snapshot)
+        except TooNewError:
+            raise
         except FormatError as error:
             self._monitor.trouble("bad_snapshots", f"{self.slot} starts empty: {error}")
             self._restore(None)

@@ -86,6 +86,7 @@ class Pipeline:
             await first_to_end(
                 asyncio.shield(sender),
                 self._probe(),
+                self._monitor.raise_once_given_up(),
                 self._monitor.report_forever(self._context.store),
                 _every(_FLUSH_S, self._flush),
                 _every(_PULSE_S, self._pulse),

@@ -13,6 +13,7 @@ from rankwatch.streams.agents.outbox import Outbox
 from rankwatch.streams.agents.partition import Context, Partition
 from rankwatch.streams.joiner import Joiner
 from rankwatch.streams.judge import Judge
+from rankwatch.windows import Windows
 from rankwatch.wire import BATCHES, WINDOWS
 
 MAX_UNSAVED_CHANGES = 10_000
@@ -36,7 +37,7 @@ class JoinPartition(Partition):
     def flush(self) -> None:
         if self.active and not self._outbox.full:
             with self._guarded():
-                self._outbox.put(self._joiner.flush(time.time_ns()))
+                self._outbox.put(self._windows())
 
     def vouch(self) -> bool:
         """Whether a pulse that is queued next may call this partition caught up."""
@@ -44,9 +45,15 @@ class JoinPartition(Partition):
         if self.caught_up and not self._outbox.full:
             with self._guarded():
                 # The end of a backlog must arrive before the news that there is none.
-                self._outbox.put(self._joiner.flush(time.time_ns(), force=not before))
+                self._outbox.put(self._windows(force=not before))
                 self._vouched = True
         return self._vouched
+
+    def _windows(self, force: bool = False) -> list[Windows]:
+        now_ns = time.time_ns()
+        if not self.caught_up:
+            self._joiner.fall_behind(now_ns)
+        return self._joiner.flush(now_ns, force)
 
     def _restore(self, snapshot: bytes | None) -> None:
         self._joiner = Joiner(self.slot.partition, snapshot)
@@ -56,7 +63,7 @@ class JoinPartition(Partition):
             self._outbox.put(self._joiner.apply(batch, time.time_ns()))
 
     async def _save(self, lease: Lease, offset: int) -> None:
-        self._outbox.put(self._joiner.flush(time.time_ns(), force=True))
+        self._outbox.put(self._windows(force=True))
         snapshot = self._joiner.snapshot()
         # Dying here repeats windows; the reverse order would lose them.
         await self._outbox.acknowledged()

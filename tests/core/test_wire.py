@@ -32,6 +32,11 @@ def test_a_message_survives_the_wire(codec, value):
     assert codec.decode(codec.encode(value)) == value
 
 
+def test_the_key_that_chooses_a_batchs_partition_never_changes():
+    """A host that moved to another partition would leave its state behind."""
+    assert BATCH.key == b"job\0host"
+
+
 def test_a_field_from_a_later_release_is_ignored():
     body = msgspec.msgpack.encode({"job": "job", "host": "host", "later": 1})
     assert BATCHES.decode(FRAME[:4] + zstandard.compress(body)) == Batch("job", "host")

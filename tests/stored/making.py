@@ -5,6 +5,7 @@ Rank 1 is slow from the start. Rank 3 then stays in its data loader until the ha
 """
 
 import asyncio
+import gzip
 import tempfile
 from contextlib import chdir
 from pathlib import Path
@@ -30,7 +31,7 @@ from scripts.localservices import Redis
 from tests.sinks.conftest import Installation
 from tests.sinks.samples import change, until
 from tests.sinks.watching import notes, watching
-from tests.stored import redis_dump
+from tests.stored import redis_dump, shapes
 from tests.support.alerting import logged, workers
 from tests.support.alertmanager import Receiver
 from tests.support.slack import FakeSlack
@@ -108,6 +109,7 @@ def write_samples(folder):
         "pulse.bin": WINDOWS.encode(Pulse([0, 3])),
         "join.bin": stages.joiner.snapshot(),
         "detect.bin": stages.judge.snapshot(),
+        "fields.txt.gz": gzip.compress("\n".join(shapes.fields()).encode(), mtime=0),
         "redis.json": state,
         "facts.json": orjson.dumps(facts, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE),
     }

@@ -1,22 +1,12 @@
 """Old and new releases meet during an upgrade, so a frame may have more fields, or fewer."""
 
+import gzip
+
 import pytest
 from msgspec import inspect
 
-from rankwatch.batches import Batch
-from rankwatch.streams import joiner
-from rankwatch.streams.job import Job
-from rankwatch.windows import Pulse, Windows
 from tests.stored.frames import READERS, VERSIONS, lost, repacked, unpacked
-
-SHAPES = {
-    "events.bin": Batch,
-    "windows.bin": Windows,
-    "pulse.bin": Pulse,
-    "join.bin": joiner._State,
-    "detect.bin": dict[str, Job],
-}
-_RECORDS = inspect.StructType | inspect.DataclassType
+from tests.stored.shapes import RECORDS, SHAPES, breaks, fields
 
 
 def records(value, shape):
@@ -26,7 +16,7 @@ def records(value, shape):
             yield from records(value, member)
     elif not isinstance(value, dict | list):
         return
-    elif isinstance(shape, _RECORDS):
+    elif isinstance(shape, RECORDS):
         if getattr(shape, "tag", None) and value[shape.tag_field] != shape.tag:
             return
         yield value, shape
@@ -77,3 +67,15 @@ def test_the_optional_fields_of_any_record_may_be_missing(name):
                 if not field.required:
                     record.pop(field.encode_name, None)
         assert lost(tree, unpacked(READERS[name](repacked(frame, tree)))) == [], kind
+
+
+def test_every_field_of_the_newest_version_is_still_read():
+    released = gzip.decompress((VERSIONS[-1] / "fields.txt.gz").read_bytes()).decode().splitlines()
+    assert breaks(released, fields()) == []
+
+
+def test_a_renamed_field_and_a_new_required_one_are_breaks():
+    released = ["a record", "a/old int", "a/eased int", "a/eased required"]
+    current = ["a record", "a/new int", "a/new required", "a/eased int"]
+    current += ["a/more record", "a/more/inner int", "a/more/inner required"]
+    assert breaks(released, current) == ["a/new required", "a/old int"]

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rankwatch.errors import ServiceError
+from rankwatch.errors import ServiceError, TooNewError
 from rankwatch.events import Meta
 from rankwatch.limits import MAX_MESSAGE_BYTES
 from rankwatch.settings import Settings
@@ -21,7 +21,7 @@ from rankwatch.streams.agents.pipeline import Pipeline
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.joiner import Joiner
-from rankwatch.windows import Pulse, Window, Windows
+from rankwatch.windows import Lane, Pulse, Window, Windows
 from rankwatch.wire import BATCHES, WINDOWS
 from tests.support.live_job import SPANS, later, stuck_job, until
 
@@ -191,20 +191,37 @@ def test_a_damaged_snapshot_starts_its_partition_empty(stage):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize(("stage", "kind"), [("join", b"J"), ("detect", b"D")])
+def test_a_newer_snapshot_ends_the_worker_and_is_kept(stage, kind):
+    async def main():
+        rig, snapshot = Rig(), b"RW" + kind + b"\x63 from a later release"
+        await (await rig.store.claim(stage, 0)).save(snapshot, 500)
+        rig.pipeline.assign([Slot(stage, 0)])
+        with pytest.raises(TooNewError, match=f"{stage} partition 0.*upgrade the workers"):
+            await asyncio.wait_for(rig.pipeline.run(), 60)
+        lease = await rig.store.claim(stage, 0)
+        assert (lease.snapshot, lease.next_offset) == (snapshot, 500)
+
+    asyncio.run(main())
+
+
 def test_a_large_message_is_split_by_process():
     noise = random.Random(1)
 
     def window(rank, size):
-        return Window(Meta(0, 1, rank), 0, 0, 0, place=noise.randbytes(size).hex())
+        lanes = [Lane("coll", "pair", f"pair-{rank // 2}", None, 0, 0)]
+        return Window(Meta(0, 1, rank), 0, 0, 0, lanes=lanes, place=noise.randbytes(size).hex())
 
     windows = [window(rank, 300_000) for rank in range(7)] + [window(7, 2 * MAX_MESSAGE_BYTES)]
-    parts = list(frames(Windows("job", "host", windows, {"digest": [0, 1]})))
+    groups = {f"pair-{pair}": [2 * pair, 2 * pair + 1] for pair in range(4)}
+    parts = list(frames(Windows("job", "host", windows, groups)))
 
     assert parts.pop() is None
     assert max(map(len, parts)) <= MAX_MESSAGE_BYTES
     messages = [WINDOWS.decode(part) for part in parts]
     assert [each for message in messages for each in message.windows] == windows[:7]
-    assert messages[0].groups == {"digest": [0, 1]}
+    for message in messages:
+        assert message.groups.keys() == {each.lanes[0].digest for each in message.windows}
 
 
 def test_the_watchdog_gives_up_with_the_last_fault():

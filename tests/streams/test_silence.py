@@ -1,5 +1,7 @@
 """Our silence is not the job's."""
 
+import pytest
+
 from rankwatch.units import SECOND
 from tests.support.timeline import Timeline, running
 
@@ -86,6 +88,26 @@ def test_a_finished_job_frees_its_state():
     assert job.status.state == "finished"
     job.wait(25)
     assert (job.judge.jobs, job.changes) == (0, [])
+
+
+@pytest.mark.parametrize("workers_are_down", [False, True])
+def test_a_hang_outlasts_an_outage_longer_than_a_silent_job_is_kept(workers_are_down):
+    job = running(2)
+    job.stall(1)
+    job.wait(7)
+    spans = job.status.spans
+    job.kafka_up = False
+    job.now += 7200 * SECOND
+    if workers_are_down:
+        job.take_over()
+    job.wait(2)
+    job.kafka_up, job.silent_hosts = True, {"host-0"}  # The producer is slower to come back.
+    job.wait(3)
+    job.silent_hosts.clear()
+    job.wait(70)
+    assert (job.status.spans, job.status.lost_records) == (spans, 0)
+    assert job.verdicts == [("hang", "never_entered", [1], None)]
+    assert job.announced == ["open", "escalate"]
 
 
 def test_restarting_the_producers_in_mid_hang_gives_no_all_clear():

@@ -130,6 +130,8 @@ class Timeline:
                     self._publish(host)
                 for message in [*self.joiner.flush(self.now, force=True), Pulse([0])]:
                     self.judge.apply(WINDOWS.decode(WINDOWS.encode(message)), self.now)
+            else:
+                self.joiner.fall_behind(self.now)
             self.changes += self.judge.tick(self.now, caught_up=self.kafka_up)
 
     def take_over(self):
