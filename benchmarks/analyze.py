@@ -37,7 +37,9 @@ def measure(bench: Bench) -> Iterator[Figure]:
     def race(backlog: Backlog) -> Race:
         return backlog.race(lambda: in_new_process(judge, backlog.folder), bench.sizes.repeats)
 
-    long, enqueued = race(bench.backlog), race(bench.enqueued)
+    long = race(bench.backlog)
     yield bench.backlog.ratio("`analyze`", long.cpu_s, long.floor_s, 3)
-    yield bench.enqueued.ratio("`analyze`, enqueued calls", enqueued.cpu_s, enqueued.floor_s, None)
+    for shape, backlog in bench.other_shapes.items():
+        other = race(backlog)
+        yield backlog.ratio(f"`analyze`, {shape}", other.cpu_s, other.floor_s, None)
     yield growth("`analyze`", race(bench.tenth).peak_mb, long.peak_mb)

@@ -9,22 +9,24 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
 RECORDING = Path(__file__).resolve().parent.parent / "tests" / "data" / "slow30-3d"
 
 Record = dict[str, Any]
+Shape = Literal["recorded", "enqueued calls", "no step spans"]
+"""The recording's calls block. Enqueued ones, as on a GPU, have a `dur_ns`."""
 
 
 class _Rank:
     """One recorded file, cut into what precedes the steps, the steps, and what follows."""
 
-    def __init__(self, path: Path, enqueued: bool) -> None:
+    def __init__(self, path: Path, shape: Shape) -> None:
         self.name = path.name.removesuffix(".gz")
         records = [orjson.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-        if enqueued:
+        if shape == "enqueued calls":
             _add_durations(records)
         steps = [record for record in records if record.get("cat") == "step"]
         first = records.index(steps[0])
@@ -35,6 +37,9 @@ class _Rank:
         self._steps = len(steps)
         self._spans = sum(record["ev"] == "B" for record in self.body)
         self._calls = Counter(_lane(record) for record in self.body if "seq" in record)
+        if shape == "no step spans":
+            for step in steps:
+                step["cat"] = "call"  # Only timed, so that the ids stay as they are.
 
     def records(self, rounds: int, round_ns: int, shift_ns: int) -> Iterator[Record]:
         for record in self.head:
@@ -70,14 +75,13 @@ def _lane(call: Record) -> tuple[object, ...]:
 
 
 def write_backlog(
-    folder: Path, lines: int, end_ns: int | None = None, enqueued: bool = False
+    folder: Path, lines: int, end_ns: int | None = None, shape: Shape = "recorded"
 ) -> int:
     """Write a trace per rank into `folder`, and return their lines: `lines` in whole rounds.
 
-    With `end_ns`, times are moved so that the job ends then. With `enqueued`, each call's end has
-    a `dur_ns`, as on a GPU.
+    With `end_ns`, times are moved so that the job ends then.
     """
-    ranks = [_Rank(path, enqueued) for path in sorted(RECORDING.glob("*.jsonl.gz"))]
+    ranks = [_Rank(path, shape) for path in sorted(RECORDING.glob("*.jsonl.gz"))]
     rounds = max(1, math.ceil(lines / sum(len(rank.body) for rank in ranks)))
     round_ns = max(rank.body[-1]["ts"] - rank.body[0]["ts"] for rank in ranks) + 1
     last_ns = max(rank.tail[-1]["ts"] for rank in ranks) + (rounds - 1) * round_ns

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import orjson
 
-from benchmarks.backlog import write_backlog
+from benchmarks.backlog import Shape, write_backlog
 from scripts.localservices import Kafka, Redis
 from tests.support.cluster import Cluster
 
@@ -105,9 +105,10 @@ class Bench:
         return self._write("tenth", self.sizes.lines // 10)
 
     @cached_property
-    def enqueued(self) -> Backlog:
-        """That tenth, with its calls enqueued for a device, as on a GPU."""
-        return self._write("enqueued", self.sizes.lines // 10, enqueued=True)
+    def other_shapes(self) -> dict[Shape, Backlog]:
+        """A fifth as long. They miss the join's short cut, and no target is set for them."""
+        shapes: list[Shape] = ["enqueued calls", "no step spans"]
+        return {shape: self._write(shape, self.sizes.lines // 5, shape) for shape in shapes}
 
     @cached_property
     def kafka(self) -> Kafka:
@@ -124,10 +125,10 @@ class Bench:
         address = kafka or self.kafka.address
         return Cluster(self.folder / prefix, kafka=address, redis=self.redis.url, prefix=prefix)
 
-    def _write(self, name: str, lines: int, enqueued: bool = False) -> Backlog:
+    def _write(self, name: str, lines: int, shape: Shape = "recorded") -> Backlog:
         folder = self.folder / name
         folder.mkdir()
-        return Backlog(folder, write_backlog(folder, lines, time.time_ns(), enqueued))
+        return Backlog(folder, write_backlog(folder, lines, time.time_ns(), shape))
 
 
 def growth(label: str, short_mb: float, long_mb: float) -> Figure:

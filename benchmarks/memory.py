@@ -10,7 +10,17 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
-from benchmarks.harness import SAME_MEMORY, Bench, Figure, WrongResult, in_new_process, peak_mb
+from kafka import KafkaProducer
+
+from benchmarks.harness import (
+    SAME_MEMORY,
+    Bench,
+    Figure,
+    WrongResult,
+    cpu_s,
+    in_new_process,
+    peak_mb,
+)
 from benchmarks.large_job import CULPRIT, PER_NODE, LargeJob, Plan
 from rankwatch.batches import Batch
 from rankwatch.settings import Settings
@@ -19,6 +29,8 @@ from rankwatch.streams.judge import Judge, relax_collector
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
+from tests.support.cluster import Cluster
+from tests.support.processes import wait_until
 
 _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 14
@@ -97,6 +109,38 @@ def many_jobs(jobs: int) -> list[Figure]:
     ]
 
 
+def _in_a_worker(cluster: Cluster, jobs: int) -> Iterator[Figure]:
+    """The same with lighter jobs, which one core keeps up with, through Kafka into Redis."""
+    cluster.start_workers(1)
+    (worker,) = cluster.workers
+    start_ns = time.time_ns()
+    healthy = LargeJob(Plan(PER_NODE, _SECONDS - 3, start_ns, layers=1))
+    hung = LargeJob(Plan(PER_NODE, _SECONDS, start_ns, layers=1, hang_step=_HANG_STEP))
+    producer = KafkaProducer(bootstrap_servers=cluster.settings.kafka, linger_ms=20)
+    before_s = cpu_s(worker.pid)
+    for now_ns in range(start_ns + SECOND, start_ns + _SECONDS * SECOND + 1, SECOND):
+        frames = _frames(*healthy.batches(now_ns), *hung.batches(now_ns), jobs)
+        time.sleep(max(now_ns - time.time_ns(), 0) / SECOND)
+        for number, frame in enumerate(frames):
+            producer.send(cluster.settings.events_topic, frame, key=b"%d" % number)
+    producer.close()
+    expected = {
+        f"job-{number}": ("finished", []) if number % _HANGS_EVERY else ("hung", [[CULPRIT]])
+        for number in range(jobs)
+    }
+
+    def is_judged() -> bool:
+        time.sleep(0.5)  # Asking more often would take CPU time from the worker.
+        found = cluster.query(lambda queries: queries.jobs(limit=jobs)).items
+        return expected == {j.job: (j.state, [i.culprits for i in j.incidents]) for j in found}
+
+    wait_until(is_judged, 60, "each job's verdict")
+    cores = (cpu_s(worker.pid) - before_s) / ((time.time_ns() - start_ns) / SECOND)
+    name = f"{jobs:,} lighter jobs in a `worker`"
+    yield Figure(name, cores, "cores", None, "every hang named in Redis, and no other incident")
+    yield Figure(f"{name}: resident", peak_mb(worker.pid), "MB")
+
+
 def long_job() -> Figure:
     job = LargeJob(Plan(PER_NODE, 10 * _SHORT_RUN_S, _START_NS, layers=1))
     stages = _Stages(Settings())
@@ -116,3 +160,5 @@ def long_job() -> Figure:
 def measure(bench: Bench) -> Iterator[Figure]:
     yield in_new_process(long_job)
     yield from in_new_process(many_jobs, bench.sizes.jobs)
+    with bench.cluster() as cluster:
+        yield from _in_a_worker(cluster, bench.sizes.jobs)

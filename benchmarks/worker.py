@@ -24,26 +24,33 @@ _PATIENCE_S = 600
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
+    walls_s: list[float] = []
+
     def race(backlog: Backlog) -> Race:
-        return backlog.race(lambda: _catch_up(bench, backlog), bench.sizes.repeats)
+        return backlog.race(lambda: _catch_up(bench, backlog, walls_s), bench.sizes.repeats)
 
     long = race(bench.backlog)
     yield bench.backlog.ratio("`worker`", long.cpu_s, long.floor_s, 3)
+    yield Figure("`worker`: wall time", min(walls_s), "s", None, "until `spans` is in Redis")
+    for shape, backlog in bench.other_shapes.items():
+        other = race(backlog)
+        yield backlog.ratio(f"`worker`, {shape}", other.cpu_s, other.floor_s, None)
     yield growth("`worker`", race(bench.tenth).peak_mb, long.peak_mb)
     with bench.cluster() as cluster:
         cluster.start_workers(1)
         yield from _live(cluster, bench.sizes.live_ranks, bench.sizes.watch_s)
 
 
-def _catch_up(bench: Bench, backlog: Backlog) -> tuple[float, float]:
-    """CPU seconds and peak memory for a backlog that waits in Kafka."""
+def _catch_up(bench: Bench, backlog: Backlog, walls_s: list[float]) -> tuple[float, float]:
+    """CPU seconds and peak memory for a backlog that waits in Kafka. Notes its wall time."""
     spans = sum(path.read_bytes().count(b'"ev":"E"') for path in backlog.folder.iterdir())
     with bench.cluster() as cluster:
         ship(cluster, backlog).process.stop()
         cluster.start_workers(1)
         (worker,) = cluster.workers
-        before_s = cpu_s(worker.pid)
+        before_s, began = cpu_s(worker.pid), time.monotonic()
         _await_spans(cluster, spans)
+        walls_s.append(time.monotonic() - began)
         return cpu_s(worker.pid) - before_s, peak_mb(worker.pid)
 
 

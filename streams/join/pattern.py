@@ -4,7 +4,8 @@ The anchor is a pair of consecutive calls that recurs at a steady distance in se
 Ranks that run the same program choose the same anchor, and so mark equal work.
 """
 
-import msgspec
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from rankwatch.units import SECOND
 
@@ -14,9 +15,11 @@ _PERIODS_KEPT = 256
 
 _Call = tuple[int, str, int | None]
 _Pair = tuple[_Call, _Call]
+_spelled = lru_cache(maxsize=_MAX_PAIRS)(repr)
 
 
-class _Recurrence(msgspec.Struct, array_like=True):
+@dataclass(slots=True)
+class _Recurrence:
     seq: int
     position: int
     ts: int
@@ -24,8 +27,9 @@ class _Recurrence(msgspec.Struct, array_like=True):
     length: int = 0
 
 
-class Pattern(msgspec.Struct):
-    pairs: dict[_Pair, _Recurrence] = {}
+@dataclass(slots=True)
+class Pattern:
+    pairs: dict[_Pair, _Recurrence] = field(default_factory=dict)
     previous: _Call = (-1, "", None)
     position: int = 0
     anchor: _Pair | None = None
@@ -34,7 +38,7 @@ class Pattern(msgspec.Struct):
     length: int = 0
     """The same, in calls of all lanes."""
     anchor_ts: int = 0
-    periods: list[int] = []
+    periods: list[int] = field(default_factory=list)
     broken_at: int = 0
     """The position at which the anchor last came after an unusual number of calls."""
 
@@ -44,8 +48,9 @@ class Pattern(msgspec.Struct):
         self.position += 1
         # Sizes tell a step's calls apart in some jobs, and change with every batch in others.
         plain: _Pair = ((before[0], before[1], None), (lane, name, None))
+        unsized = size is None and before[2] is None
         index = None
-        for pair in dict.fromkeys((plain, (before, self.previous))):
+        for pair in (plain,) if unsized else (plain, (before, self.previous)):
             self._track(pair, seq, ts)
             if pair == self.anchor:
                 self.periods.append(ts - self.anchor_ts)
@@ -68,7 +73,7 @@ class Pattern(msgspec.Struct):
             self.broken_at = self.broken_at if _alike(length, self.length) else self.position
         elif (
             distance == last.distance > 0
-            and _alike(length, last.length)
+            and (length == last.length or _alike(length, last.length))
             and self._is_better(pair, length, ts - last.ts, ts)
         ):
             self.anchor, self.distance, self.length = pair, distance, length
@@ -84,7 +89,7 @@ class Pattern(msgspec.Struct):
             anchor = self.pairs.get(self.anchor)
             same_loop = anchor is not None and self.position - anchor.position <= length
             steady = self.position - self.broken_at > length
-            return same_loop and steady and repr(pair) < repr(self.anchor)
+            return same_loop and steady and _spelled(pair) < _spelled(self.anchor)
         if length < self.length or period_ns > _LONGEST_STEP_NS:
             return False
         if self.position - self.broken_at <= length:

@@ -234,7 +234,7 @@ class Process:
 
     def _device_start(self, end: int, dur_ns: int) -> int:
         self.enqueues = True
-        return max(end - dur_ns, 0)
+        return end - dur_ns if dur_ns < end else 0
 
     def _count(self, begin: Begin, event: End) -> int:
         """Add a span other than a successful call to the totals. Returns how long it took."""

@@ -7,7 +7,8 @@ import random
 from aiokafka import AIOKafkaProducer
 from msgspec.structs import replace
 
-from rankwatch.batches import Skips
+from rankwatch.batches import Batch, Chunk, Skips
+from rankwatch.events import Begin, End, Meta
 from rankwatch.producers.kafka import ensure_topics
 from rankwatch.settings import Settings
 from rankwatch.sinks.connection import connect
@@ -19,33 +20,41 @@ from rankwatch.wire import BATCHES
 from tests.support.live_job import SPANS, stuck_job, until
 
 
-def judged(settings, batches):
-    """Each job's spans, and the worker's health, once it has read what waited in Kafka."""
+def judged(settings, frames, enough):
+    """The jobs, as soon as they are `enough`, and the health of a worker that finds a backlog.
+
+    `frames` are pairs of a partition and a message.
+    """
     ensure_topics(settings)
 
     async def scenario():
         async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as producer:
-            for number, batch in enumerate(batches):
-                frame, partition = BATCHES.encode(batch), number % settings.partitions
+            for partition, frame in frames:
                 await producer.send(settings.events_topic, frame, partition=partition)
         async with connect(settings) as client:
             queries = Queries(client, settings)
 
-            async def all_jobs():
-                jobs = (await queries.jobs(limit=len(batches))).items
-                return len(jobs) == len(batches) and {job.job: job.spans for job in jobs}
+            async def result():
+                jobs = (await queries.jobs(limit=len(frames))).items
+                return enough(jobs) and jobs
 
             store = RedisStore(client, settings)
             worker = Worker(settings, store, [settings.kafka], settings.partitions)
             task = asyncio.create_task(worker.run())
             try:
-                return await until(all_jobs, "every job"), worker.pipeline.health
+                return await until(result, "the jobs"), worker.pipeline.health
             finally:
                 task.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await task
 
     return asyncio.run(scenario())
+
+
+def spans_of_each(settings, batches):
+    frames = [(n % settings.partitions, BATCHES.encode(batch)) for n, batch in enumerate(batches)]
+    jobs, health = judged(settings, frames, lambda jobs: len(jobs) == len(batches))
+    return {job.spans for job in jobs}, health
 
 
 def test_messages_that_the_consumer_discards_are_read_again(
@@ -64,9 +73,9 @@ def test_messages_that_the_consumer_discards_are_read_again(
     monkeypatch.setattr(KafkaBus, "messages", as_in_a_rebalance)
     batches = [replace(stuck_job(0), job=f"job-{number}") for number in range(300)]
 
-    spans, health = judged(settings, batches)
+    spans, health = spans_of_each(settings, batches)
 
-    assert set(spans.values()) == {SPANS}
+    assert spans == {SPANS}
     assert (to_discard, health.missed) == (set(), 0)
 
 
@@ -78,7 +87,25 @@ def test_messages_larger_than_a_fetch_come_from_every_partition(kafka, redis_ser
         for number in range(12)
     ]
 
-    spans, health = judged(settings, batches)
+    spans, health = spans_of_each(settings, batches)
 
-    assert set(spans.values()) == {SPANS}
+    assert spans == {SPANS}
     assert (health.missed, health.set_aside) == (0, 0)
+
+
+def test_a_hang_is_named_while_another_jobs_flood_fills_the_worker(kafka, redis_server, prefix):
+    settings = Settings(kafka=kafka.address, redis=redis_server.url, prefix=prefix, partitions=2)
+    calls = [Begin(n, n, "coll", "all_reduce", "world", n, bytes=n) for n in range(10_000)]
+    events = [event for call in calls for event in (call, End(call.ts, call.id))]
+    flood = [
+        (0, BATCHES.encode(Batch("flood", "h", [Chunk(Meta(0, 1, proc=f"{n}"), "f", 0, events)])))
+        for n in range(400)
+    ]
+
+    def is_named(jobs):
+        return len(jobs) == 2 and jobs[0].state == "hung"
+
+    (hung, flooding), _ = judged(settings, [*flood, (1, BATCHES.encode(stuck_job(7)))], is_named)
+
+    assert (hung.job, hung.incidents[0].culprits) == ("stuck", [1])
+    assert 0 < flooding.spans < len(flood) * len(calls)
