@@ -22,6 +22,10 @@ PARTS = {
     "memory": memory.measure,
     "scale": scale.measure,
 }
+_LEGEND = """\
+The floor is the CPU time of a bare `orjson.loads` on each line of the same files. "A over B" gives
+the two sides of a ratio. Blocks are Python's allocations. docs/performance.md has the methods.
+"""
 
 
 def row(figure: Figure) -> str:
@@ -38,6 +42,7 @@ def row(figure: Figure) -> str:
 @click.option("--quick", is_flag=True, help="Smaller inputs, for which the targets are not meant.")
 @click.option("--only", type=click.Choice(list(PARTS)), multiple=True, help="May be repeated.")
 def main(quick: bool, only: tuple[str, ...]) -> None:
+    print(_LEGEND)
     print("| Figure | Measured | Target | Outcome | Detail |\n|---|--:|--:|---|---|", flush=True)
     wrong = []
     with ExitStack() as stack:

@@ -144,15 +144,15 @@ def _in_a_worker(cluster: Cluster, jobs: int) -> Iterator[Figure]:
 def long_job() -> Figure:
     job = LargeJob(Plan(PER_NODE, 10 * _SHORT_RUN_S, _START_NS, layers=1))
     stages = _Stages(Settings())
-    empty, blocks = _blocks(), []
+    empty, short, long = _blocks(), 0, 0
     for second in range(1, 10 * _SHORT_RUN_S):
         now_ns = _START_NS + second * SECOND
         stages.advance(map(BATCHES.encode, job.batches(now_ns)), now_ns)
         if second % 10 == 0:
-            blocks.append(sys.getallocatedblocks() - empty)
+            long = max(long, sys.getallocatedblocks() - empty)
+            short = long if second <= _SHORT_RUN_S else short
     if stages.named:
         raise WrongResult(f"a healthy job raised {sorted(stages.named)}")
-    short, long = max(blocks[: len(blocks) // 10]), max(blocks)
     label = "both stages, live: state for ten times the run length"
     return Figure(label, long / short, "x", SAME_MEMORY, f"at most {long:,} over {short:,} blocks")
 

@@ -124,7 +124,9 @@ def _in_a_worker(cluster: Cluster, ranks: int) -> Iterator[Figure]:
     for phase, span in (("healthy", readings[2:_LIVE_HANG_STEP]), ("hang", readings[-8:])):
         cores = (span[-1] - span[0]) / (len(span) - 1)
         if named_s <= _NAMED_WITHIN_S:
-            yield Figure(f"{name}: {phase}", cores, "cores", 0.95, "Faust and Redis included")
+            yield Figure(
+                f"{name}: {phase}", cores, "cores", 0.95, "with Faust and Redis; 1 would be behind"
+            )
         else:
             yield Figure(f"{name}: {phase}", None, "", None, f"fell behind, on {cores:.2f} cores")
     yield Figure(f"{name}: resident", peak_mb(cluster.workers[0].pid), "MB", 2000)

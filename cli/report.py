@@ -199,6 +199,8 @@ def _print_gaps(screen: Screen, job: JobStatus) -> None:
         gaps.append(f"{counted(job.lost_records, 'record')} never arrived or found no partner.")
     if job.dropped_records:
         gaps.append(f"Dropped {counted(job.dropped_records, 'record')} over a limit.")
+    if job.uncompared_calls:
+        gaps.append(f"Not checked for a mismatch: {counted(job.uncompared_calls, 'call')}.")
     if job.skipped_lines:
         gaps.append(f"Skipped {counted(job.skipped_lines, 'line')}{':' if job.problems else '.'}")
     if gaps or job.problems:

@@ -91,6 +91,8 @@ class JobStatus(msgspec.Struct, kw_only=True):
     """The wait that now counts as a stall."""
     lost_records: int = 0
     dropped_records: int = 0
+    uncompared_calls: int = 0
+    """Collectives of this attempt that were not checked for a mismatch, as in a backlog."""
     problems: list[str] = []
     """The first few skipped lines, as `path:line: reason`."""
     operations: list[Operation] = []

@@ -32,9 +32,18 @@ class Case(msgspec.Struct):
 
     def has_moved_on(self, scene: Scene) -> bool:
         """Whether the stalled ranks were seen to go on. Losing sight of them is no recovery."""
-        ranks = scene.ranks
-        moved = [n in ranks and ranks[n].progress > done for n, done in self.witnesses.items()]
+        moved = self._moved(scene)
         return 2 * sum(moved) > len(moved) or not moved
+
+    def is_ending(self, finding: Finding, scene: Scene) -> bool:
+        """Whether a finding is the same stall, which some of its ranks have already left."""
+        incident = self.incident
+        same = (finding.kind, finding.culprits) == (incident.kind, incident.culprits)
+        return same and len(finding.waiting) < len(incident.waiting) and any(self._moved(scene))
+
+    def _moved(self, scene: Scene) -> list[bool]:
+        ranks = scene.ranks
+        return [n in ranks and ranks[n].progress > done for n, done in self.witnesses.items()]
 
 
 class Casebook(msgspec.Struct):
@@ -66,6 +75,8 @@ class Casebook(msgspec.Struct):
             finding.culprits = sorted({*finding.culprits, *before.culprits})
         elif not _supersedes(finding, before, same_source=source == case.source, scene=scene):
             return
+        elif case.is_ending(finding, scene):
+            return  # The record keeps the stall as it was, and not its last few waiters.
         self._revise(case, finding, source, scene)
         after = case.incident
         if after.severity != before.severity:

@@ -35,6 +35,8 @@ class Job(msgspec.Struct):
     """No rank ran at the last tick, so the detectors of pace have had their say."""
     active_ns: int = 0
     """When a process last wrote a record, on the detect stage's clock."""
+    recovered_ns: int | None = None
+    """When a stall last ended by itself, on that clock."""
 
     @property
     def main(self) -> Lineage:
@@ -106,6 +108,7 @@ class Job(msgspec.Struct):
         if previous is not None:
             # A launcher may restart a job while its crash is still held back for a goodbye.
             scene = Scene(previous, rules, now_ns, None, final=True)
+            scene.restarted = True
             finding = None if previous.gaps else find_mismatch(scene) or find_crash(scene)
             if finding:
                 self._report(finding, self.sources.main, scene)
@@ -117,6 +120,9 @@ class Job(msgspec.Struct):
         self.attempt = max(self.attempt, main.attempt.number)
 
     def _stands(self, finding: Finding, scene: Scene) -> bool:
+        just_now_ns = scene.now_ns - to_ns(scene.rules.stall_min_s)
+        if finding.kind == "hang" and self.recovered_ns and self.recovered_ns > just_now_ns:
+            return False  # Some hosts may have yet to report that the last one is over.
         if finding.place and STALL not in self.cases.open:
             return not self.pauses.excuses(finding.place, finding.age_ns, scene.now_ns, scene.rules)
         if finding.slot == SIGNAL:
@@ -159,7 +165,7 @@ class Job(msgspec.Struct):
             return None
         if incident.cause == "gpu_idle" and not self.sources.hardware.is_active:
             return None
-        scene.attempt.stalled = False
+        scene.attempt.stalled, self.recovered_ns = False, scene.now_ns
         if case.place:
             self.pauses.learn(case.place, scene.now_ns - incident.started_ns, scene.now_ns)
         return "recovered"

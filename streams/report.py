@@ -51,6 +51,7 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         stall_ns=scene.stall_ns(),
         lost_records=sum(rank.window.lost for rank in everywhere),
         dropped_records=sum(rank.window.dropped for rank in everywhere) + attempt.groups.dropped,
+        uncompared_calls=attempt.groups.uncompared,
         problems=[line for skips in job.skips.values() for line in skips.problems][:MAX_PROBLEMS],
         operations=_operations(processes),
         transfers=_transfers(everywhere),

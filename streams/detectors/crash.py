@@ -137,6 +137,8 @@ class _Crash:
         if sight is not Sight.ALIVE or not self.victims:
             return sight is Sight.UNRESPONSIVE
         window = self.ranks[number].window
+        if self.scene.restarted and window.now_ns - window.last_ns <= _LAG_NS:
+            return False  # It was not seen to fall silent: its last records may be on their way.
         if self.scene.final:
             # Its peers failed and the input ends. Had it hung, they would have waited first.
             return window.last_ns - window.progress_ns < to_ns(self.scene.rules.stall_min_s)

@@ -1,5 +1,7 @@
 """Hangs: ranks wait far longer than the job ever does. The roots of the waits are to blame."""
 
+from collections.abc import Iterable
+
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detectors import hang_text
 from rankwatch.streams.detectors.finding import STALL, Finding, name_hosts, who
@@ -11,13 +13,16 @@ from rankwatch.units import SECOND, counted, duration, to_ns
 
 _ALSO_QUIET = 0.6
 """Beside a rank that has been quiet for the whole threshold, this share of it suffices."""
+_CULPRITS_CHECKED = 32
 
 
 def find_hang(stall: Stall, threshold_ns: int) -> Finding | None:
     """The verdict on a stall. It is `no_signal` where the waits end at ranks we cannot see."""
     if stall.wait_ns < threshold_ns or stall.scene.in_stop_grace():
         return None
-    return _Hang(stall, threshold_ns).judge()
+    hang = _Hang(stall, threshold_ns)
+    finding = hang.judge()
+    return None if finding and hang.may_be_over(finding.culprits) else finding
 
 
 def find_idle(scene: Scene, threshold_ns: int) -> Finding | None:
@@ -107,6 +112,23 @@ class _Hang:
             return blind_stall(self.stall, hidden)
         return self._inside_calls()
 
+    def may_be_over(self, culprits: list[int]) -> bool:
+        """Whether the verdict rests on calls that other ranks have left, and are moving on from.
+
+        Hosts' windows come at different times, so as a stall ends, the last ones to report look
+        stuck in it. If they really are, the others soon stand still again.
+        """
+        if self._past_all_patience():
+            return False
+        ahead = {number for call in self.graph.calls for number in call.finished}
+        for number in culprits[:: len(culprits) // _CULPRITS_CHECKED + 1]:
+            ahead |= self.graph.gone_ahead_of(number) if number in self.ranks else set()
+        return self._any_moves(ahead)
+
+    def _any_moves(self, numbers: Iterable[int]) -> bool:
+        windows = (self.ranks[n].window for n in numbers if self.scene.sight(n) is Sight.ALIVE)
+        return any(window.quiet_ns < _ALSO_QUIET * self.threshold_ns for window in windows)
+
     def _after_a_timeout(self, absent: dict[int, Call]) -> Finding | None:
         """Ranks that time out are victims. Suspect those that say nothing, if they are few."""
         silent: dict[int, Call] = {}
@@ -174,8 +196,7 @@ class _Hang:
             *self.roots[Sight.ALIVE],
             *(n for c in self.graph.full_calls for n in c.waiters),
         ]
-        windows = [self.ranks[n].window for n in involved if self.scene.sight(n) is Sight.ALIVE]
-        if any(window.quiet_ns < _ALSO_QUIET * self.threshold_ns for window in windows):
+        if self._any_moves(involved):
             return True
         if any(map(self._can_be_blamed, self.roots[Sight.ALIVE])):
             return True  # It has not been quiet for the whole threshold yet.

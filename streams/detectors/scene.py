@@ -47,6 +47,8 @@ class Scene:
         self.signal = signal
         self.final = final
         """The input has ended, so nothing is gained by waiting for more."""
+        self.restarted = False
+        """It has ended for a new attempt, which may be heard of before this one's last records."""
         self._silence_ns = to_ns(rules.silence_s)
         self._heartbeat_ns = to_ns(rules.heartbeat_timeout_s)
         self.proof_ns: int | None = None

@@ -13,6 +13,7 @@ from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 _MAX_CALLS_PER_GROUP = 16
 _MAX_CHAIN = 12
+_SAMPLE, _LARGE_SAMPLE = 8, 256
 _FEW_LANES = 8
 """So many are searched faster than they are indexed."""
 _OPAQUE_TO_US = frozenset({Sight.SILENT, Sight.BEHIND, Sight.OFF, Sight.ABSENT})
@@ -84,6 +85,15 @@ class WaitGraph:
         """Whether its open calls were all overtaken, so that it may not be waiting at all."""
         return all(call.passed for call in self.position(number))
 
+    def gone_ahead_of(self, number: int) -> set[int]:
+        """Ranks that have completed a call which this rank's window shows as open."""
+        return {
+            member
+            for call in self._scene.ranks[number].window.calls
+            for member, theirs in self._partners(number, call, _LARGE_SAMPLE)
+            if theirs.done > (call.begin.seq or 0)
+        }
+
     def lane(self, number: int, op: str, name: str, peer: int | None = None) -> Lane | None:
         rank = self._scene.ranks.get(number)
         lanes = rank.window.lanes if rank else []
@@ -132,14 +142,19 @@ class WaitGraph:
 
     def _ahead_by(self, number: int, call: OpenCall) -> int:
         """How many calls, from this one on, a sample of its other members has completed."""
+        done = (theirs.done for _, theirs in self._partners(number, call, _SAMPLE))
+        return max(done, default=0) - (call.begin.seq or 0)
+
+    def _partners(self, number: int, call: OpenCall, most: int) -> list[tuple[int, Lane]]:
+        """About `most` of the other members of a rank's call, each with its lane."""
         lane = self._scene.ranks[number].window.lanes[call.lane]
         if lane.peer is not None:
-            others = [self.lane(lane.peer, OPPOSITE[lane.op], lane.name, number)]
+            others = [(lane.peer, self.lane(lane.peer, OPPOSITE[lane.op], lane.name, number))]
         else:
             members = self._members(lane, number)[1]
-            sample = members[:: len(members) // 8 + 1]
-            others = [self.lane(member, "coll", lane.name) for member in sample if member != number]
-        return max((other.done for other in others if other), default=0) - (call.begin.seq or 0)
+            sample = members[:: len(members) // most + 1]
+            others = [(n, self.lane(n, "coll", lane.name)) for n in sample if n != number]
+        return [(member, theirs) for member, theirs in others if theirs]
 
     def _members(self, lane: Lane, number: int) -> tuple[str, list[int]]:
         groups = self._scene.attempt.groups

@@ -56,24 +56,32 @@ class Group(msgspec.Struct):
         at = bisect_left(self.members, rank)
         return at < len(self.members) and self.members[at] == rank
 
-    def compare(self, rank: int, lane: Lane, now_ns: int) -> None:
-        """Check a member's newest calls against the ledger."""
+    def compare(self, rank: int, lane: Lane, now_ns: int) -> int:
+        """Check a member's newest calls against the ledger.
+
+        Returns how many of its calls went unchecked, since its window or the ledger was too short.
+        """
         signatures = [*map(_shared, lane.signatures)]
         calls, first = [*map(signatures.__getitem__, lane.calls)], lane.entered - len(lane.calls)
         if not self.ledger or first > self.base + len(self.ledger):
             self.base, self.ledger = first, []
         elif first < self.base:
-            calls, first = calls[self.base - first :], self.base
-            if not calls:
-                return
-        known = self.ledger[first - self.base : lane.entered - self.base]
+            calls, first = calls[self.base - first :], min(self.base, lane.entered)
+        low, high = self.heard.get(rank, (first, first))
+        if not calls and high >= first:
+            return 0
+        self.heard[rank] = (low if high >= first else first, lane.entered)
+        if calls:
+            self._check(rank, first, calls, now_ns)
+        return first - high if first > high else 0
+
+    def _check(self, rank: int, first: int, calls: list[Signature], now_ns: int) -> None:
+        known = self.ledger[first - self.base : first - self.base + len(calls)]
         if known != calls[: len(known)]:
             self._disagree(rank, first, known, calls, now_ns)
         self.ledger += calls[len(known) :]
         if calls[-1][0] is None:
             self.vague[rank] = None
-        low, high = self.heard.get(rank, (first, first))
-        self.heard[rank] = (low if high >= first else first, lane.entered)
         if len(self.ledger) > _LEDGER_LENGTH:
             self.base += len(self.ledger) - _LEDGER_LENGTH // 2
             del self.ledger[: -_LEDGER_LENGTH // 2]
@@ -108,6 +116,7 @@ class Groups(msgspec.Struct):
     whole: list[str] = []
     memberships: int = 0
     dropped: int = 0
+    uncompared: int = 0
 
     def find(self, lane: Lane, rank: int) -> str | None:
         """The digest of a lane's group. If the rank's own declaration was lost, a peer's serves."""
@@ -132,7 +141,7 @@ class Groups(msgspec.Struct):
                 self._seat(self.by_digest[lane.digest], rank, lane, *lane.seat)
             if lane.calls and (digest := self.find(lane, rank)):
                 group = self.by_digest[digest]
-                group.compare(rank, lane, now_ns)
+                self.uncompared += group.compare(rank, lane, now_ns)
                 if group.dispute:
                     self.disputed[digest] = None
             lane.calls = lane.signatures = _SPENT

@@ -70,6 +70,8 @@ function sourcesView(status) {
     status.skipped_lines > 0 && `${counted(status.skipped_lines, "line")} skipped`,
     status.lost_records > 0 && `${counted(status.lost_records, "record")} lost`,
     status.dropped_records > 0 && `${counted(status.dropped_records, "record")} dropped at a limit`,
+    status.uncompared_calls > 0 &&
+      `${counted(status.uncompared_calls, "call")} not checked for a mismatch`,
   ]);
   return section("sources", "Sources",
     table(["Format", "Ranks", "Cannot show"], status.sources.map((source) => [

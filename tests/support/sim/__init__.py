@@ -11,7 +11,7 @@ from tests.support.sim.cases import draw_case, draw_spec
 from tests.support.sim.faults import FAULTS, UnfitError, simulate
 from tests.support.sim.run import Run, Truth
 from tests.support.sim.spec import JobSpec
-from tests.support.sim.verdict import Grade, describe, grade, judge
+from tests.support.sim.verdict import Grade, describe, grade, judge, with_late_hosts
 
 __all__ = [
     "FAULTS",
@@ -26,4 +26,5 @@ __all__ = [
     "grade",
     "judge",
     "simulate",
+    "with_late_hosts",
 ]

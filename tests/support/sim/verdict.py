@@ -1,6 +1,8 @@
 """Puts a simulated run before the detectors, and compares their answer with its truth."""
 
+import random
 from bisect import bisect_right
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -8,6 +10,7 @@ from msgspec.structs import replace
 from rankwatch.ranks import format_ranks
 from rankwatch.rules import Rules
 from rankwatch.streams.offline import Offline
+from rankwatch.units import SECOND
 from tests.support.sim.run import true_ns
 
 _DEFAULT_RULES = Rules()
@@ -46,6 +49,20 @@ def judge(run, rules=_DEFAULT_RULES, slices=None):
             history.append((now_ns, incident.kind, tuple(incident.culprits), incident.severity))
     (report,) = offline.finish()
     return Verdict(report.status, history)
+
+
+def with_late_hosts(slices, seed, most_s=2):
+    """As they come live: each batch is up to `most_s` late, and each host's stay in order."""
+    dice, held, now_ns = random.Random(seed), defaultdict(deque), 0
+    for now_ns, batches in slices:
+        for batch in batches:
+            held[batch.host].append((now_ns + dice.randint(0, most_s) * SECOND, batch))
+        due = []
+        for queue in held.values():
+            while queue and queue[0][0] <= now_ns:
+                due.append(queue.popleft()[1])
+        yield now_ns, due
+    yield now_ns, [batch for queue in held.values() for _, batch in queue]
 
 
 def grade(run, verdict):

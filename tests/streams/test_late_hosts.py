@@ -1,0 +1,67 @@
+"""Live, the hosts' windows come at different times, so no tick sees one moment of the job."""
+
+import pytest
+
+from tests.support.sim import JobSpec, grade, judge, with_late_hosts
+from tests.support.sim.program import Host
+from tests.support.sim.scenario import Scenario
+from tests.support.timeline import running
+
+SPECS = [
+    JobSpec(dp=32),
+    JobSpec(tp=4, dp=8, renumber=True),
+    JobSpec(tp=4, dp=8, overlap=True, ahead=10, heartbeat_marks=False, renumber=True),
+]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("spec", SPECS, ids=["data", "tensor", "enqueued"])
+def test_the_last_hosts_to_report_a_recovery_are_not_blamed(spec, seed):
+    job = Scenario(spec, seed)
+    job.insert(job.victim, Host(15))
+    job.play(job.step + 10)
+    job.record()
+    run = job.finish(("hang",), [job.victim])
+    verdict = judge(run, slices=with_late_hosts(run.slices(), seed))
+    marks = grade(run, verdict)
+    assert (marks.found, marks.innocent, marks.extra) == (True, set(), 0)
+    (hang,) = verdict.status.incidents
+    assert (hang.outcome, len(hang.waiting)) == ("recovered", spec.world - 1)
+
+
+def test_a_quick_restart_blames_no_rank_whose_exit_is_on_its_way():
+    job = running(8)
+    job.stall()
+    job.wait(0.5)
+    job.silent_hosts.add("host-0")
+    job.end(error="connection reset")
+    job.exit(code=1)
+    job.wait(1)
+    job.launch()
+    job.wait(2)
+    assert [incident.culprits for incident in job.status.incidents] == [[]]
+
+
+def test_a_recovery_that_one_host_reports_late_opens_no_incident_at_a_learned_pause():
+    job = running(8)
+    job.pause(7, 8)
+    job.steps(8)
+    job.stall(7)
+    job.wait(8)
+    job.silent_hosts.add("host-0")
+    job.enter([7])
+    job.finish_step()
+    job.steps(2)
+    job.silent_hosts.clear()
+    job.steps(3)
+    assert job.verdicts == [("hang", "never_entered", [7], "recovered")]
+
+
+def test_calls_that_came_too_fast_to_be_compared_are_counted():
+    job = running(2)
+    assert job.status.uncompared_calls == 0
+    for _ in range(300):
+        job.enter()
+        job.end()
+    job.wait(1)
+    assert job.status.uncompared_calls == 2 * (300 - 256)
