@@ -84,6 +84,8 @@ class _Crash:
         windows = [self.ranks[number].window for number in failed]
         if not any(w.calls and w.last_ns - w.calls[0].begin.ts >= stall_ns for w in windows):
             return None
+        if self.scene.restarted:
+            stall_ns = self.mute_ns  # An old window may show no more than a stretch of compute.
         late = [
             number
             for number in self.graph.roots

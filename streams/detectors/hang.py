@@ -234,12 +234,17 @@ class _Hang:
     def _laggards(self, calls: list[Call]) -> dict[int, Call]:
         """Ranks left inside a call that their peers completed, and went well beyond."""
         laggards = {}
+        lossy = any(rank.window.lost for rank in self.ranks.values())
         for call in calls:
             stuck = len(call.members) - len(call.finished)
             if len(self.ranks) > 2 and call.finished and call.collective:
                 far = call.ahead_by() >= 2
                 if 2 * stuck < len(call.members) or (far and 2 * stuck == len(call.members)):
-                    laggards.update(dict.fromkeys(call.waiters, call))
+                    # Where records get lost, one that has begun another call may only lack an end.
+                    sure = (
+                        n for n in call.waiters if not lossy or len(self.ranks[n].window.calls) < 2
+                    )
+                    laggards.update(dict.fromkeys(call.waiters if far else sure, call))
         return laggards
 
     def _strays(self) -> dict[int, Call | None]:

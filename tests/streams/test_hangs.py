@@ -128,3 +128,14 @@ def test_no_verdict_comes_before_the_root_itself_has_been_quiet_long_enough():
     job.begin("phase", "work", [3])
     job.wait(10)
     assert [(change.event, change.incident.culprits) for change in job.changes] == [("open", [3])]
+
+
+def test_a_lost_end_before_a_call_that_hangs_for_all_blames_nobody():
+    job = running(8)
+    job.ranks[5].open.append(10_000)
+    job.end([5])  # An end without a begin: records do get lost in this job.
+    job.stall()
+    job.end(but=[2])
+    job.enter()
+    job.wait(7)
+    assert job.verdicts == [("hang", "all_entered", [], None)]

@@ -5,7 +5,7 @@ import pytest
 from tests.support.sim import JobSpec, grade, judge, with_late_hosts
 from tests.support.sim.program import Host
 from tests.support.sim.scenario import Scenario
-from tests.support.timeline import running
+from tests.support.timeline import Timeline, running
 
 SPECS = [
     JobSpec(dp=32),
@@ -65,3 +65,20 @@ def test_calls_that_came_too_fast_to_be_compared_are_counted():
         job.end()
     job.wait(1)
     assert job.status.uncompared_calls == 2 * (300 - 256)
+
+
+def test_a_quick_restart_takes_no_old_stretch_of_compute_for_a_hang():
+    job = Timeline(8)
+    for _ in range(6):
+        job.pause(0, 7)  # Rank 0 always computes for 7 s longer.
+    job.stall(0)
+    job.wait(6)
+    job.silent_hosts.add("host-0")
+    job.end(but=[0], error="connection reset")
+    job.exit(code=1)
+    job.wait(0.5)
+    job.launch()
+    job.wait(2)
+    assert not any(
+        incident.culprits for incident in job.status.incidents if incident.kind == "hang"
+    )
