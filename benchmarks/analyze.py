@@ -8,14 +8,15 @@ from pathlib import Path
 import orjson
 from click.testing import CliRunner
 
+from benchmarks.floor import floor_beside
 from benchmarks.harness import (
     Backlog,
     Bench,
     Figure,
-    Race,
+    Lap,
     WrongResult,
     growth,
-    in_new_process,
+    new_process,
     peak_mb,
 )
 from rankwatch.cli import analyze
@@ -33,13 +34,20 @@ def judge(folder: Path) -> tuple[float, float]:
     return took_s, peak_mb(os.getpid())
 
 
-def measure(bench: Bench) -> Iterator[Figure]:
-    def race(backlog: Backlog) -> Race:
-        return backlog.race(lambda: in_new_process(judge, backlog.folder), bench.sizes.repeats)
+def _pid_once_imported() -> int:
+    return os.getpid()
 
-    long = race(bench.backlog)
-    yield bench.backlog.ratio("`analyze`", long.cpu_s, long.floor_s, 3)
+
+def _run(backlog: Backlog) -> Lap:
+    with new_process() as pool:
+        with floor_beside(pool.submit(_pid_once_imported).result(), backlog.folder) as floor:
+            took_s, used_mb = pool.submit(judge, backlog.folder).result()
+        return Lap(took_s, floor.line_s * backlog.lines, used_mb)
+
+
+def measure(bench: Bench) -> Iterator[Figure]:
+    long = bench.laps(_run, bench.backlog)
+    yield bench.backlog.ratio("`analyze`", long, 3)
     for shape, backlog in bench.other_shapes.items():
-        other = race(backlog)
-        yield backlog.ratio(f"`analyze`, {shape}", other.cpu_s, other.floor_s, None)
-    yield growth("`analyze`", race(bench.tenth).peak_mb, long.peak_mb)
+        yield backlog.ratio(f"`analyze`, {shape}", bench.laps(_run, backlog), None)
+    yield growth("`analyze`", bench.laps(_run, bench.tenth), long)

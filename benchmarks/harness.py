@@ -11,8 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import orjson
-
 from benchmarks.backlog import Shape, write_backlog
 from scripts.localservices import Kafka, Redis
 from tests.support.cluster import Cluster
@@ -39,7 +37,7 @@ class Figure(NamedTuple):
 class Sizes:
     lines: int = 5_000_000
     repeats: int = 3
-    """Runs of each program and of its floor, of which the quickest count."""
+    """Runs of each program on each backlog."""
     watch_s: int = 15
     """How long a process is watched at a live pace."""
     live_ranks: int = 1024
@@ -50,10 +48,17 @@ class Sizes:
 QUICK = Sizes(lines=500_000, repeats=1, watch_s=5, live_ranks=256, ranks=(256, 2048), jobs=100)
 
 
-class Race(NamedTuple):
-    floor_s: float
+class Lap(NamedTuple):
+    """One run of a program on a backlog."""
+
     cpu_s: float
+    floor_s: float
     peak_mb: float
+    wall_s: float = 0
+
+    @property
+    def ratio(self) -> float:
+        return self.cpu_s / self.floor_s
 
 
 class Backlog(NamedTuple):
@@ -64,26 +69,14 @@ class Backlog(NamedTuple):
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.iterdir())
 
-    def floor_s(self) -> float:
-        """CPU time of a bare `orjson.loads` on each line. Measure it next to what it divides."""
-        loads = orjson.loads
-        began = time.process_time()
-        for path in self.folder.iterdir():
-            with path.open("rb") as file:
-                for line in file:
-                    loads(line)
-        return time.process_time() - began
-
-    def race(self, run: Callable[[], tuple[float, float]], repeats: int) -> Race:
-        """`run` returns CPU seconds and peak memory. It takes turns with the floor, so that both
-        meet the same load."""
-        laps = [(self.floor_s(), *run()) for _ in range(repeats)]
-        floors_s, cpus_s, peaks_mb = zip(*laps, strict=True)
-        return Race(min(floors_s), min(cpus_s), max(peaks_mb))
-
-    def ratio(self, label: str, cpu_s: float, floor_s: float, at_most: float | None) -> Figure:
-        detail = f"{cpu_s:.2f} over {floor_s:.2f} CPU s for {self.lines:,} lines"
-        return Figure(label, cpu_s / floor_s, "x floor", at_most, detail)
+    def ratio(self, label: str, laps: list[Lap], at_most: float | None) -> Figure:
+        """The median lap against its floor."""
+        laps = sorted(laps, key=lambda lap: lap.ratio)
+        lap = laps[len(laps) // 2]
+        detail = f"{lap.cpu_s:.2f} over {lap.floor_s:.2f} CPU s for {self.lines:,} lines"
+        if len(laps) > 1:
+            detail += f"; {laps[0].ratio:.2f} to {laps[-1].ratio:.2f} in {len(laps)} runs"
+        return Figure(label, lap.ratio, "x floor", at_most, detail)
 
 
 class Bench:
@@ -118,6 +111,9 @@ class Bench:
     def redis(self) -> Redis:
         return self._stack.enter_context(Redis())
 
+    def laps(self, run: Callable[[Backlog], Lap], backlog: Backlog) -> list[Lap]:
+        return [run(backlog) for _ in range(self.sizes.repeats)]
+
     def cluster(self, kafka: str | None = None) -> Cluster:
         """A place to start commands, with topics and keys of its own."""
         self._clusters += 1
@@ -131,7 +127,8 @@ class Bench:
         return Backlog(folder, write_backlog(folder, lines, time.time_ns(), shape))
 
 
-def growth(label: str, short_mb: float, long_mb: float) -> Figure:
+def growth(label: str, short: list[Lap], long: list[Lap]) -> Figure:
+    short_mb, long_mb = (max(lap.peak_mb for lap in laps) for laps in (short, long))
     return Figure(
         f"{label}: memory for ten times the run length",
         long_mb / short_mb,
@@ -158,6 +155,10 @@ def proc_number(pid: int, file: str, key: str) -> int:
 
 
 def in_new_process(work: Callable[..., T], *arguments: object) -> T:
-    """So that its peak memory is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with new_process() as pool:
         return pool.submit(work, *arguments).result()
+
+
+def new_process() -> ProcessPoolExecutor:
+    """For work whose peak memory must be its own."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

@@ -10,11 +10,11 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from kafka import KafkaConsumer, TopicPartition
 
-from benchmarks.harness import Backlog, Bench, Figure, cpu_s, growth, peak_mb, proc_number
+from benchmarks.floor import floor_beside
+from benchmarks.harness import Backlog, Bench, Figure, Lap, cpu_s, growth, peak_mb, proc_number
 from rankwatch.producers.kafka import ensure_topics
 from scripts.localservices import free_port
 from tests.support.cluster import Cluster
@@ -35,13 +35,7 @@ action(type="omkafka" broker="{kafka}" topic="{topic}" template="line" partition
 """
 
 
-class Shipped(NamedTuple):
-    process: Process
-    cpu_s: float
-    peak_mb: float
-
-
-def ship(cluster: Cluster, backlog: Backlog) -> Shipped:
+def ship(cluster: Cluster, backlog: Backlog) -> tuple[Process, Lap]:
     """Start a tailer, and return once it has sent the backlog. It goes on running."""
     traces = cluster.cwd / "traces"
     traces.mkdir()
@@ -50,26 +44,29 @@ def ship(cluster: Cluster, backlog: Backlog) -> Shipped:
     wait_until(lambda: "following" in tail.err, _PATIENCE_S, "the tailer to start")
     before_s = _once_idle(tail)
     enough = proc_number(tail.pid, "io", "rchar:") + backlog.size
-    _link(backlog, traces)
-    wait_until(lambda: proc_number(tail.pid, "io", "rchar:") >= enough, _PATIENCE_S, "the tailer")
-    return Shipped(tail, _once_idle(tail) - before_s, peak_mb(tail.pid))
+    with floor_beside(tail.pid, backlog.folder) as floor:
+        _link(backlog, traces)
+        wait_until(
+            lambda: proc_number(tail.pid, "io", "rchar:") >= enough, _PATIENCE_S, "the tailer"
+        )
+    took_s = _once_idle(tail) - before_s
+    return tail, Lap(took_s, floor.line_s * backlog.lines, peak_mb(tail.pid))
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
     wire: dict[Backlog, Figure] = {}
 
-    def run(backlog: Backlog) -> tuple[float, float]:
+    def run(backlog: Backlog) -> Lap:
         with bench.cluster() as cluster:
-            shipped = ship(cluster, backlog)
+            _, lap = ship(cluster, backlog)
             wire[backlog] = _wire("`tail`", bench, cluster, backlog)
-        return shipped.cpu_s, shipped.peak_mb
+        return lap
 
-    long = bench.backlog.race(lambda: run(bench.backlog), bench.sizes.repeats)
-    short = bench.tenth.race(lambda: run(bench.tenth), bench.sizes.repeats)
-    yield bench.backlog.ratio("`tail`", long.cpu_s, long.floor_s, 2)
+    long = bench.laps(run, bench.backlog)
+    yield bench.backlog.ratio("`tail`", long, 2)
     yield wire[bench.backlog]
-    yield Figure("`tail`: resident", long.peak_mb, "MB", _RESIDENT_MB)
-    yield growth("`tail`", short.peak_mb, long.peak_mb)
+    yield Figure("`tail`: resident", max(lap.peak_mb for lap in long), "MB", _RESIDENT_MB)
+    yield growth("`tail`", bench.laps(run, bench.tenth), long)
     yield from _idle_and_without_kafka(bench)
     yield from _rsyslog(bench)
 
@@ -78,23 +75,26 @@ def _idle_and_without_kafka(bench: Bench) -> Iterator[Figure]:
     """Two tailers at once, since both mostly sleep."""
     seconds = bench.sizes.watch_s
     with bench.cluster() as up, bench.cluster(kafka=f"127.0.0.1:{free_port()}") as down:
+        ensure_topics(up.settings)
         (stranded,) = down.start_tails([bench.backlog.folder])
-        idle = ship(up, _unfinished(bench.tenth, bench.folder / "unfinished")).process
+        (idle,) = up.start_tails([_unfinished(bench.tenth, bench.folder / "unfinished")])
+        wait_until(lambda: "following" in idle.err, _PATIENCE_S, "the tailer to start")
+        _once_idle(stranded)
+        _once_idle(idle)
         before_s = cpu_s(idle.pid)
         time.sleep(seconds)
         share = 100 * (cpu_s(idle.pid) - before_s) / seconds
         yield Figure("`tail`: 8 idle files", share, "% of a core", 1, f"over {seconds} s")
-        _once_idle(stranded)
         label = "`tail`: resident while Kafka is down"
         yield Figure(label, peak_mb(stranded.pid), "MB", _RESIDENT_MB, "with the backlog unsent")
 
 
-def _unfinished(backlog: Backlog, folder: Path) -> Backlog:
+def _unfinished(backlog: Backlog, folder: Path) -> Path:
     """The start of each file: a tailer goes on speaking for a process that has not exited."""
     folder.mkdir()
     for path in backlog.folder.iterdir():
         (folder / path.name).write_bytes(b"".join(path.read_bytes().splitlines(True)[:1000]))
-    return Backlog(folder, 8000)
+    return folder
 
 
 def _rsyslog(bench: Bench) -> Iterator[Figure]:
@@ -103,16 +103,15 @@ def _rsyslog(bench: Bench) -> Iterator[Figure]:
         yield Figure("rsyslog", None, "", None, "not run: install Debian's rsyslog-kafka")
         return
     backlog = bench.tenth
-    floor_s = backlog.floor_s()
     for codec, name in (("none", "rsyslog"), ("zstd", "rsyslog with zstd")):
         with bench.cluster() as cluster:
-            shipped = _ship_with_rsyslog(program, codec, cluster, backlog)
-            yield backlog.ratio(name, shipped.cpu_s, floor_s, None)
+            lap = _ship_with_rsyslog(program, codec, cluster, backlog)
+            yield backlog.ratio(name, [lap], None)
             yield _wire(name, bench, cluster, backlog)
-            yield Figure(f"{name}: resident", shipped.peak_mb, "MB")
+            yield Figure(f"{name}: resident", lap.peak_mb, "MB")
 
 
-def _ship_with_rsyslog(program: str, codec: str, cluster: Cluster, backlog: Backlog) -> Shipped:
+def _ship_with_rsyslog(program: str, codec: str, cluster: Cluster, backlog: Backlog) -> Lap:
     settings, work = cluster.settings, cluster.cwd
     topic, traces, config = settings.events_topic, work / "traces", work / "rsyslog.conf"
     traces.mkdir()
@@ -125,13 +124,15 @@ def _ship_with_rsyslog(program: str, codec: str, cluster: Cluster, backlog: Back
     rsyslog = Process([program, "-n", "-f", config, "-i", work / "pid"], work / "rsyslog")
     try:
         before_s = _once_idle(rsyslog)
-        _link(backlog, traces)
-        wait_until(
-            lambda: sum(consumer.end_offsets(partitions).values()) >= backlog.lines,
-            _PATIENCE_S,
-            "rsyslog to send every line",
-        )
-        return Shipped(rsyslog, cpu_s(rsyslog.pid) - before_s, peak_mb(rsyslog.pid))
+        with floor_beside(rsyslog.pid, backlog.folder) as floor:
+            _link(backlog, traces)
+            wait_until(
+                lambda: sum(consumer.end_offsets(partitions).values()) >= backlog.lines,
+                _PATIENCE_S,
+                "rsyslog to send every line",
+            )
+        took_s = cpu_s(rsyslog.pid) - before_s
+        return Lap(took_s, floor.line_s * backlog.lines, peak_mb(rsyslog.pid))
     finally:
         rsyslog.reap()
         consumer.close()

@@ -5,11 +5,13 @@ Its CPU time is counted from the moment that it is given its partitions.
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 import orjson
 
-from benchmarks.harness import Backlog, Bench, Figure, Race, WrongResult, cpu_s, growth, peak_mb
+from benchmarks.floor import floor_beside
+from benchmarks.harness import Backlog, Bench, Figure, Lap, WrongResult, cpu_s, growth, peak_mb
 from benchmarks.large_job import LargeJob, Plan
 from benchmarks.tail import ship
 from rankwatch.batches import Batch
@@ -24,34 +26,38 @@ _PATIENCE_S = 600
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
-    walls_s: list[float] = []
-
-    def race(backlog: Backlog) -> Race:
-        return backlog.race(lambda: _catch_up(bench, backlog, walls_s), bench.sizes.repeats)
-
-    long = race(bench.backlog)
-    yield bench.backlog.ratio("`worker`", long.cpu_s, long.floor_s, 3)
-    yield Figure("`worker`: wall time", min(walls_s), "s", None, "until `spans` is in Redis")
+    run = partial(_catch_up, bench)
+    long = bench.laps(run, bench.backlog)
+    yield bench.backlog.ratio("`worker`", long, 3)
+    busy = min(lap.cpu_s / lap.wall_s for lap in long)
+    yield Figure(
+        "`worker`: busy while it catches up",
+        100 * busy,
+        "% of a core",
+        None,
+        "the floor takes some",
+    )
     for shape, backlog in bench.other_shapes.items():
-        other = race(backlog)
-        yield backlog.ratio(f"`worker`, {shape}", other.cpu_s, other.floor_s, None)
-    yield growth("`worker`", race(bench.tenth).peak_mb, long.peak_mb)
+        yield backlog.ratio(f"`worker`, {shape}", bench.laps(run, backlog), None)
+    yield growth("`worker`", bench.laps(run, bench.tenth), long)
     with bench.cluster() as cluster:
         cluster.start_workers(1)
         yield from _live(cluster, bench.sizes.live_ranks, bench.sizes.watch_s)
 
 
-def _catch_up(bench: Bench, backlog: Backlog, walls_s: list[float]) -> tuple[float, float]:
-    """CPU seconds and peak memory for a backlog that waits in Kafka. Notes its wall time."""
+def _catch_up(bench: Bench, backlog: Backlog) -> Lap:
+    """On a backlog that waits in Kafka."""
     spans = sum(path.read_bytes().count(b'"ev":"E"') for path in backlog.folder.iterdir())
     with bench.cluster() as cluster:
-        ship(cluster, backlog).process.stop()
+        tail, _ = ship(cluster, backlog)
+        tail.stop()
         cluster.start_workers(1)
         (worker,) = cluster.workers
         before_s, began = cpu_s(worker.pid), time.monotonic()
-        _await_spans(cluster, spans)
-        walls_s.append(time.monotonic() - began)
-        return cpu_s(worker.pid) - before_s, peak_mb(worker.pid)
+        with floor_beside(worker.pid, backlog.folder) as floor:
+            _await_spans(cluster, spans)
+        took_s, wall_s = cpu_s(worker.pid) - before_s, time.monotonic() - began
+        return Lap(took_s, floor.line_s * backlog.lines, peak_mb(worker.pid), wall_s)
 
 
 def _live(cluster: Cluster, ranks: int, seconds: int) -> Iterator[Figure]:

@@ -19,7 +19,7 @@ from rankwatch.settings import Settings
 
 log = logging.getLogger(__name__)
 
-MAX_QUEUED_BYTES = 4 << 20
+MAX_QUEUED_BYTES = 2 << 20
 _FRAME_OVERHEAD_BYTES = 512  # What a queued frame costs besides its content.
 _TIMEOUT_MS = 10_000
 _RETRY_S = 1.0

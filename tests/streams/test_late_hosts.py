@@ -76,7 +76,8 @@ def test_a_quick_restart_takes_no_old_stretch_of_compute_for_a_hang():
     job.silent_hosts.add("host-0")
     job.end(but=[0], error="connection reset")
     job.exit(code=1)
-    job.wait(0.5)
+    for host in ("host-1", "host-2", "host-3"):
+        job.publish(host)
     job.launch()
     job.wait(2)
     assert not any(

@@ -116,7 +116,7 @@ class Timeline:
             process.beating = False
 
     def goodbye(self, host):
-        self._publish(host, goodbye=True)
+        self.publish(host, goodbye=True)
         self.silent_hosts.add(host)
 
     def wait(self, seconds):
@@ -127,7 +127,7 @@ class Timeline:
                     process.write(Heartbeat(self.now))
             if self.kafka_up:
                 for host in {p.meta.host for p in self.ranks.values()} - self.silent_hosts:
-                    self._publish(host)
+                    self.publish(host)
                 for message in [*self.joiner.flush(self.now, force=True), Pulse([0])]:
                     self.judge.apply(WINDOWS.decode(WINDOWS.encode(message)), self.now)
             else:
@@ -152,7 +152,7 @@ class Timeline:
     def announced(self):
         return [change.event for change in self.changes if change.announce]
 
-    def _publish(self, host, goodbye=False):
+    def publish(self, host, goodbye=False):
         origin = Origin(node=self.node or f"node-{host[5:]}")
         batch = Batch("job", host, origin=origin, goodbye=goodbye)
         for process in self.ranks.values():
