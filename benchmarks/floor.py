@@ -30,6 +30,8 @@ class Floor:
 @contextmanager
 def floor_beside(pid: int, folder: Path) -> Iterator[Floor]:
     """Binds a process to one core, and times the floor there for as long as the block runs."""
+    for path in folder.iterdir():
+        path.read_bytes()  # Into the page cache, so that neither side pays for the disk.
     core, floor, done = {max(os.sched_getaffinity(0))}, Floor(), Event()
     for thread in os.listdir(f"/proc/{pid}/task"):
         os.sched_setaffinity(int(thread), core)
