@@ -19,7 +19,7 @@ from rankwatch.text import printable
 from rankwatch.units import SECOND
 
 _READ_AHEAD_BYTES = 8 << 20  # Over all files.
-_READ_BYTES = (2 << 10, 32 << 10)
+_READ_BYTES = (2 << 10, 128 << 10)
 _SLICE_EVENTS = 500_000
 _KEPT_EVENTS = 2_000_000  # Of files that are read whole. The rest are read a second time.
 _TAIL_EVENTS = 8  # Times are only roughly in order, so the newest is among the last few.

@@ -85,7 +85,7 @@ class Cursor:
         if part is None:
             self.run, self._events, self.due_ns = None, [], _NEVER
             return
-        self.run, self._events = part
+        self.run, self._events = part[0], list(part[1])  # The segments may be played again.
         self._before_ns, self._complete = 0, False
         self._fill()
         first_ns = self._time(0) if self._events else _NEVER
@@ -104,7 +104,10 @@ class Cursor:
 
 
 def _in_pieces(parts: Iterator[tuple[Run, list[Event]]]) -> Iterator[tuple[Run, list[Event]]]:
-    """Short copies. A cursor moves what it holds with each slice, and a file may come whole."""
+    """A cursor moves what it holds with each slice, and a file may come whole."""
     for run, events in parts:
-        for at in range(0, len(events) or 1, _PIECE_EVENTS):
+        if len(events) <= _PIECE_EVENTS:
+            yield run, events
+            continue
+        for at in range(0, len(events), _PIECE_EVENTS):
             yield run, events[at : at + _PIECE_EVENTS]

@@ -64,8 +64,14 @@ def _take_run(process: "Process", events: Iterator[Event]) -> tuple[Event, ...]:
             or end.dur_ns is not None
             or (took_ns := end.ts - begin.ts) < 0
             or (own_ns := begin.ts - busy_until) < 0
-            or begin.name not in operations
         ):
+            left = (begin, end)
+            break
+        model = lane.model
+        same_name = begin.name == model.name
+        try:
+            totals = operations[model.name if same_name else begin.name]  # The first is hashed.
+        except KeyError:
             left = (begin, end)
             break
 
@@ -77,7 +83,6 @@ def _take_run(process: "Process", events: Iterator[Event]) -> tuple[Event, ...]:
         if own_ns > longest_own_ns:
             longest_own_ns = own_ns
 
-        totals = operations[begin.name]
         totals[0] += 1
         totals[1] += took_ns
         if took_ns > totals[2]:
@@ -86,12 +91,7 @@ def _take_run(process: "Process", events: Iterator[Event]) -> tuple[Event, ...]:
         lane.entered = lane.done = seq + 1
         lane.wait_ns += took_ns
         if lane.peer is None:
-            model = lane.model
-            if (
-                begin.bytes == model.bytes
-                and begin.name == model.name
-                and begin.dtype == model.dtype
-            ):
+            if same_name and begin.bytes == model.bytes and begin.dtype == model.dtype:
                 lane.recent.append(lane.model_code)
             else:
                 lane.note(begin)
