@@ -30,8 +30,8 @@ class Floor:
 @contextmanager
 def floor_beside(pid: int, folder: Path) -> Iterator[Floor]:
     """Binds a process to one core, and times the floor there for as long as the block runs."""
-    for path in folder.iterdir():
-        path.read_bytes()  # Into the page cache, so that neither side pays for the disk.
+    # This also brings the files into the page cache, so that neither side pays for the disk.
+    lines = {path: path.read_bytes().count(b"\n") for path in sorted(folder.iterdir())}
     core, floor, done = {max(os.sched_getaffinity(0))}, Floor(), Event()
     for thread in os.listdir(f"/proc/{pid}/task"):
         os.sched_setaffinity(int(thread), core)
@@ -39,7 +39,7 @@ def floor_beside(pid: int, folder: Path) -> Iterator[Floor]:
     def take_turns() -> float:
         os.sched_setaffinity(0, core)  # Of this thread alone.
         turns_s = []
-        for turn_s in _turns(folder):
+        for turn_s in _turns(lines):
             turns_s.append(turn_s)
             if done.wait(_PAUSE_S):
                 break
@@ -54,16 +54,13 @@ def floor_beside(pid: int, folder: Path) -> Iterator[Floor]:
         floor.line_s = timing.result()
 
 
-def _turns(folder: Path) -> Iterator[float]:
-    """The CPU time for a line, over each further stretch of the files."""
+def _turns(lines: dict[Path, int]) -> Iterator[float]:
+    """The CPU time for a line, over each further stretch of files with so many lines."""
     loads = orjson.loads
-    for path in cycle(sorted(folder.iterdir())):
+    for path, count in cycle(lines.items()):
         with path.open("rb") as file:
-            while True:
+            for left in range(count, 0, -_TURN_LINES):
                 began = time.thread_time()
                 for line in islice(file, _TURN_LINES):
                     loads(line)
-                took_s = time.thread_time() - began
-                if not file.peek(1):
-                    break  # The last stretch is of unknown length.
-                yield took_s / _TURN_LINES
+                yield (time.thread_time() - began) / min(left, _TURN_LINES)
