@@ -63,7 +63,7 @@ class _Crash:
         if left := [number for number in roots if scene.sight(number) is Sight.EXITED]:
             return self._finding("left", left)
         if not self.victims:
-            return None
+            return self._left_with_calls_open()
         if vanished := [number for number in roots if self._has_vanished(number)]:
             return self._finding("killed", vanished)
         if any(scene.sight(number) is not Sight.FAILED for number in roots):
@@ -179,6 +179,32 @@ class _Crash:
             finding.severity = "warning"
         return finding
 
+    def _left_with_calls_open(self) -> Finding | None:
+        """Ranks exited with 0 ahead of their calls, so they seem to wait, and are no roots."""
+        exited = {
+            number: self.ranks[number].exit_ns or 0
+            for number in self.scene.seen[Sight.EXITED]
+            if not any(call.error for call in self.ranks[number].window.calls)
+        }
+        if not exited or self.graph.roots:
+            return None
+        victims, left = set(self.victims), set[int]()
+        for call in self.graph.calls:
+            if not victims.isdisjoint(call.waiters):
+                left.update(exited.keys() & call.missing)
+            # The wait must be seen to outlast the exit: at a job's end, some host reports last.
+            heard = [
+                rank.heard_ns
+                for number in call.waiters
+                if self.scene.sight(number) is Sight.ALIVE
+                and (rank := self.ranks[number]).window.quiet_ns >= self.mute_ns
+            ]
+            if heard:
+                until_ns = max(heard) - self.hold_ns
+                needed = exited.keys() & (call.missing or set(call.members) - set(call.finished))
+                left.update(number for number in needed if exited[number] <= until_ns)
+        return self._finding("left", list(left)) if left else None
+
     def _died_inside_a_call(self) -> Finding | None:
         """All had entered. Victims raise and exit; a rank that is killed leaves no such record."""
         members = {number for call in self.graph.full_calls for number in call.members}
@@ -204,6 +230,8 @@ class _Crash:
         )
         if in_doubt:
             return None  # One of them may prove to be dead.
+        if finding := self._left_with_calls_open():
+            return finding
         if unhurt and 2 * len(unhurt) <= len(failed):
             return self._finding("failed", unhurt)
         if failed and self.waiters and 2 * len(failed) <= len(self.ranks):

@@ -32,6 +32,49 @@ def test_a_rank_that_finishes_early_has_left():
     assert job.verdicts == [("crash", "left", [1], None)]
 
 
+def leave_with_a_call_open(job, rank):
+    """It exits before it has seen its last call end, and the others go on to the next."""
+    job.stall()
+    job.wait(0.5)
+    job.exit([rank])
+    job.end(but=[rank])
+    job.enter(but=[rank])
+
+
+@pytest.mark.parametrize("failing", [[], [0], [0, 2, 3]])
+def test_a_rank_that_finishes_early_with_a_call_open_has_left(failing):
+    job = running()
+    leave_with_a_call_open(job, 1)
+    job.end(failing, error="Connection closed by peer")
+    job.exit(failing, code=1)
+    job.wait(7)
+    assert job.verdicts == [("crash", "left", [1], None)]
+
+
+def test_a_rank_that_leaves_the_call_in_which_the_others_wait_has_left():
+    job = running()
+    job.stall()
+    job.exit([1])
+    job.wait(7)
+    assert job.verdicts == [("crash", "left", [1], None)]
+
+
+def test_a_last_call_without_an_end_is_no_crash_while_another_host_reports_late():
+    job = running()
+    job.stall(1)
+    job.begin("phase", "checkpoint", [1])
+    job.wait(20)
+    job.end([1])
+    job.enter([1])
+    job.silent_hosts.add("host-1")
+    job.end(but=[1])
+    job.exit()
+    job.wait(6)
+    job.silent_hosts.clear()
+    job.wait(6)
+    assert (job.verdicts, job.status.state) == ([], "finished")
+
+
 def test_a_crash_is_named_although_the_launcher_stops_the_rest_at_once():
     job = running()
     job.exit([1], code=1)
