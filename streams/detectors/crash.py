@@ -60,10 +60,10 @@ class _Crash:
             return finding
         if any(scene.sight(number) is Sight.LEAVING for number in self._needed()):
             return self._fell_with_calls_open(first) or self._left_behind()
-        if left := [number for number in roots if scene.sight(number) is Sight.EXITED]:
+        if left := self._left():
             return self._finding("left", left)
         if not self.victims:
-            return self._left_with_calls_open()
+            return None
         if vanished := [number for number in roots if self._has_vanished(number)]:
             return self._finding("killed", vanished)
         if any(scene.sight(number) is not Sight.FAILED for number in roots):
@@ -179,20 +179,25 @@ class _Crash:
             finding.severity = "warning"
         return finding
 
-    def _left_with_calls_open(self) -> Finding | None:
-        """Ranks exited with 0 ahead of their calls, so they seem to wait, and are no roots."""
+    def _left(self) -> list[int]:
+        """The ranks that exited with 0 while others need them.
+
+        One that did so with calls open seems to wait, and is no root. It counts unless another
+        root explains the waits.
+        """
+        left = {number for number in self.graph.roots if self.scene.sight(number) is Sight.EXITED}
         exited = {
             number: self.ranks[number].exit_ns or 0
             for number in self.scene.seen[Sight.EXITED]
             if not any(call.error for call in self.ranks[number].window.calls)
         }
-        if not exited or self.graph.roots:
-            return None
-        victims, left = set(self.victims), set[int]()
+        if not exited or len(left) < len(self.graph.roots):
+            return list(left)
+        victims = set(self.victims)
         for call in self.graph.calls:
-            if not victims.isdisjoint(call.waiters):
+            if self.graph.roots or not victims.isdisjoint(call.waiters):
                 left.update(exited.keys() & call.missing)
-            # The wait must be seen to outlast the exit: at a job's end, some host reports last.
+            # Without such proof the wait must outlast the exit: at a job's end, hosts report late.
             heard = [
                 rank.heard_ns
                 for number in call.waiters
@@ -203,7 +208,7 @@ class _Crash:
                 until_ns = max(heard) - self.hold_ns
                 needed = exited.keys() & (call.missing or set(call.members) - set(call.finished))
                 left.update(number for number in needed if exited[number] <= until_ns)
-        return self._finding("left", list(left)) if left else None
+        return list(left)
 
     def _died_inside_a_call(self) -> Finding | None:
         """All had entered. Victims raise and exit; a rank that is killed leaves no such record."""
@@ -230,8 +235,6 @@ class _Crash:
         )
         if in_doubt:
             return None  # One of them may prove to be dead.
-        if finding := self._left_with_calls_open():
-            return finding
         if unhurt and 2 * len(unhurt) <= len(failed):
             return self._finding("failed", unhurt)
         if failed and self.waiters and 2 * len(failed) <= len(self.ranks):

@@ -32,23 +32,38 @@ def test_a_rank_that_finishes_early_has_left():
     assert job.verdicts == [("crash", "left", [1], None)]
 
 
-def leave_with_a_call_open(job, rank):
-    """It exits before it has seen its last call end, and the others go on to the next."""
-    job.stall()
-    job.wait(0.5)
-    job.exit([rank])
-    job.end(but=[rank])
-    job.enter(but=[rank])
-
-
 @pytest.mark.parametrize("failing", [[], [0], [0, 2, 3]])
 def test_a_rank_that_finishes_early_with_a_call_open_has_left(failing):
     job = running()
-    leave_with_a_call_open(job, 1)
+    job.stall()
+    job.wait(0.5)
+    job.exit([1])
+    job.end(but=[1])
+    job.enter(but=[1])
     job.end(failing, error="Connection closed by peer")
     job.exit(failing, code=1)
     job.wait(7)
     assert job.verdicts == [("crash", "left", [1], None)]
+
+
+def test_ranks_that_leave_with_and_without_a_call_open_are_both_named():
+    job = running()
+    job.stall()
+    job.wait(0.5)
+    job.end(but=[1])
+    job.exit([1, 2])
+    job.enter(but=[1, 2])
+    job.wait(7)
+    assert job.verdicts == [("crash", "left", [1, 2], None)]
+
+
+def test_a_rank_that_leaves_while_it_waits_for_a_stuck_one_is_not_blamed():
+    job = running()
+    job.stall(2)
+    job.exit([1])
+    job.enter(but=[1, 2])
+    job.wait(7)
+    assert job.verdicts == [("hang", "never_entered", [2], None)]
 
 
 def test_a_rank_that_leaves_the_call_in_which_the_others_wait_has_left():
