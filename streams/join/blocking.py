@@ -70,7 +70,8 @@ def _take_run(process: "Process", events: Iterator[Event]) -> tuple[Event, ...]:
         model = lane.model
         same_name = begin.name == model.name
         try:
-            totals = operations[model.name if same_name else begin.name]  # The first is hashed.
+            # The model's string has its hash cached, and a newly decoded one does not.
+            totals = operations[model.name if same_name else begin.name]
         except KeyError:
             left = (begin, end)
             break
