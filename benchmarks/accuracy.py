@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import click
 
+from lab.sim import FAULTS, Grade, describe, draw_case, grade, judge
+from lab.sim.run import EPOCH_NS
 from rankwatch.ranks import format_ranks
-from tests.support.sim import FAULTS, Grade, describe, draw_case, grade, judge
-from tests.support.sim.run import EPOCH_NS
 
 NO_FAULT = "no fault"
 _COUNTED_IN_STEPS = ("straggler", "slowdown", "imbalance")

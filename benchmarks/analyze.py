@@ -19,7 +19,7 @@ from benchmarks.harness import (
     new_process,
     peak_mb,
 )
-from rankwatch.cli import analyze
+from rankwatch.cli.commands import analyze
 
 
 def judge(folder: Path) -> tuple[float, float]:

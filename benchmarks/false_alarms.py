@@ -14,7 +14,7 @@ from itertools import count
 import click
 
 from benchmarks.accuracy import explain
-from tests.support.sim import Run, describe, draw_spec, grade, judge, simulate
+from lab.sim import Run, describe, draw_spec, grade, judge, simulate
 
 RANK_HOURS = 1000
 RANK_STEPS = 1_000_000

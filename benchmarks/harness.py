@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from benchmarks.backlog import Shape, write_backlog
+from lab.cluster import Cluster
 from scripts.localservices import Kafka, Redis
-from tests.support.cluster import Cluster
 
 T = TypeVar("T")
 

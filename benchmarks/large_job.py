@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk
 from rankwatch.events import Begin, End, Event, Exit, Group, Heartbeat, Meta
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.join.lanes import identify
-from rankwatch.streams.joiner import Joiner
 from rankwatch.units import SECOND
 from rankwatch.windows import Windows
 

@@ -11,11 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from lab.cluster import Cluster
+from lab.playback import DATA, Playback
+from lab.processes import wait_until
+from lab.slack import FakeSlack
 from scripts.localservices import Kafka, Redis
-from tests.support.cluster import Cluster
-from tests.support.playback import DATA, Playback
-from tests.support.processes import wait_until
-from tests.support.slack import FakeSlack
 
 TARGET_S = 10
 

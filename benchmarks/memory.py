@@ -22,15 +22,15 @@ from benchmarks.harness import (
     peak_mb,
 )
 from benchmarks.large_job import CULPRIT, PER_NODE, LargeJob, Plan
+from lab.cluster import Cluster
+from lab.processes import wait_until
 from rankwatch.batches import Batch
 from rankwatch.settings import Settings
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge, relax_collector
+from rankwatch.streams.detect.judge import Judge, relax_collector
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
-from tests.support.cluster import Cluster
-from tests.support.processes import wait_until
 
 _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 14

@@ -14,14 +14,14 @@ from kafka import KafkaProducer
 
 from benchmarks.harness import Bench, Figure, WrongResult, cpu_s, in_new_process, peak_mb
 from benchmarks.large_job import CULPRIT, LargeJob, Plan
+from lab.cluster import Cluster
+from lab.processes import wait_until
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
-from rankwatch.streams.judge import Judge, relax_collector
+from rankwatch.streams.detect.judge import Judge, relax_collector
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse
 from rankwatch.wire import WINDOWS
-from tests.support.cluster import Cluster
-from tests.support.processes import wait_until
 
 _START_NS = 1_800_000_000 * SECOND
 _SECONDS = 56

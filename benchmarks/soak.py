@@ -13,8 +13,8 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from tests.support.chaos.faults import SURVIVABLE, kafka_down
-from tests.support.chaos.rig import Audit, Rig
+from lab.chaos.faults import SURVIVABLE, kafka_down
+from lab.chaos.rig import Audit, Rig
 
 LONG_OUTAGE_S = 60
 _LONG_OUTAGE = f"Kafka down for {LONG_OUTAGE_S} s"

@@ -17,14 +17,14 @@ import redis
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from rankwatch.cli import status
+from lab.hung_job import HANG, report
+from rankwatch.cli.commands import status
 from rankwatch.incidents import Wait
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.status import JobReport
 from scripts.localservices import Redis
-from tests.support.hung_job import HANG, report
 
 TARGET = 2.0
 EARLIER_HANGS = 20

@@ -15,10 +15,10 @@ from kafka import KafkaConsumer, TopicPartition
 
 from benchmarks.floor import floor_beside
 from benchmarks.harness import Backlog, Bench, Figure, Lap, cpu_s, growth, peak_mb, proc_number
-from rankwatch.producers.kafka import ensure_topics
+from lab.cluster import Cluster
+from lab.processes import Process, wait_until
+from rankwatch.producers.kafka.client import ensure_topics
 from scripts.localservices import free_port
-from tests.support.cluster import Cluster
-from tests.support.processes import Process, wait_until
 
 _RESIDENT_MB = 60
 _PATIENCE_S = 600

@@ -14,12 +14,12 @@ from benchmarks.floor import floor_beside
 from benchmarks.harness import Backlog, Bench, Figure, Lap, WrongResult, cpu_s, growth, peak_mb
 from benchmarks.large_job import LargeJob, Plan
 from benchmarks.tail import ship
+from lab.cluster import Cluster
+from lab.processes import wait_until
 from rankwatch.batches import Batch
 from rankwatch.events import End
-from rankwatch.producers.kafka import Publisher
+from rankwatch.producers.kafka.client import Publisher
 from rankwatch.units import SECOND, to_ns
-from tests.support.cluster import Cluster
-from tests.support.processes import wait_until
 
 _WARM_UP_S = 3
 _PATIENCE_S = 600

@@ -14,14 +14,14 @@ from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease, StateStore
 from rankwatch.producers.identity import identity_of
-from rankwatch.producers.scraper import Scraper
+from rankwatch.producers.scrape.scraper import Scraper
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect, embedded
-from rankwatch.sinks.handover import Handover
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers
-from rankwatch.sinks.overrides import Overrides
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect, embedded
+from rankwatch.sinks.redis.handover import Handover
+from rankwatch.sinks.redis.overrides import Overrides
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.sinks.web.server import listening
 from rankwatch.status import JobReport
 from rankwatch.streams.agents.memory import LocalAgents

@@ -36,7 +36,7 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         try:
-            module = importlib.import_module(f"rankwatch.cli.{cmd_name}")
+            module = importlib.import_module(f"rankwatch.cli.commands.{cmd_name}")
         except ModuleNotFoundError as error:
             raise RankwatchError(
                 f"`{cmd_name}` needs the package {error.name}: install rankwatch in full"

@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from rankwatch.cli.analyze import judge_with_page
+from lab.sim import JobSpec, simulate
+from rankwatch.cli.commands.analyze import judge_with_page
 from rankwatch.rules import Rules
 from rankwatch.streams.offline import Offline
 from tests.support.browser import Tab, chromium
-from tests.support.sim import JobSpec, simulate
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 JOBS = {

@@ -19,13 +19,13 @@ from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Change, Incident
 from rankwatch.ranks import format_ranks
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout
-from rankwatch.sinks.connection import service_errors
-from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
-from rankwatch.sinks.endpoint import Endpoint, checked_public_url, page_url, parse_url
-from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.silences import Silence
-from rankwatch.sinks.wording import listed
+from rankwatch.sinks.delivery.endpoint import Endpoint, checked_public_url, page_url, parse_url
+from rankwatch.sinks.delivery.sink import Outcome, Refused, RetryAfter, Sent
+from rankwatch.sinks.delivery.wording import listed
+from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis.connection import service_errors
+from rankwatch.sinks.redis.queries import Queries
+from rankwatch.sinks.redis.silences import Silence
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)

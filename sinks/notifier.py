@@ -13,8 +13,16 @@ from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change, Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.alertmanager import TEST_S, AlertmanagerSink
-from rankwatch.sinks.courier import Courier, safely
-from rankwatch.sinks.delivery import Checkable, Firing, Outcome, RetryAfter, Sent, Sink, problem_in
+from rankwatch.sinks.delivery.dispatcher import Courier, safely
+from rankwatch.sinks.delivery.sink import (
+    Checkable,
+    Firing,
+    Outcome,
+    RetryAfter,
+    Sent,
+    Sink,
+    problem_in,
+)
 from rankwatch.sinks.slack.channels import slack_sinks
 from rankwatch.sinks.webhook import WebhookSink
 

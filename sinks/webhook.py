@@ -5,9 +5,9 @@ import hashlib
 from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout
-from rankwatch.sinks.delivery import Outcome
-from rankwatch.sinks.endpoint import Endpoint, checked_public_url, page_url, parse_url
+from rankwatch.sinks.delivery.endpoint import Endpoint, checked_public_url, page_url, parse_url
+from rankwatch.sinks.delivery.sink import Outcome
+from rankwatch.sinks.redis import layout
 
 VERSION = 1
 TIMEOUT_S = 10

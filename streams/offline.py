@@ -6,8 +6,8 @@ from rankwatch.batches import Batch
 from rankwatch.incidents import Change
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 
 
 class Offline:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lab.processes import spawn as spawn
 from scripts.localservices import Kafka, Redis
-from tests.support.processes import spawn as spawn
 
 settings.register_profile(
     "rankwatch",

@@ -7,10 +7,10 @@ import sys
 import tomllib
 from pathlib import Path
 
-from rankwatch.producers.kafka import ensure_topics
-from rankwatch.producers.kafka_survey import survey
+from lab.processes import wait_until
+from rankwatch.producers.kafka.client import ensure_topics
+from rankwatch.producers.kafka.survey import survey
 from rankwatch.settings import Settings
-from tests.support.processes import wait_until
 
 ROOT = Path(__file__).parents[1]
 TRACE = """\

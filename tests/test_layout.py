@@ -60,7 +60,7 @@ def test_importing_rankwatch_needs_only_the_standard_library():
 
 
 def test_tail_stays_light_enough_for_a_sidecar():
-    loaded = packages_loaded_by("rankwatch.cli.main, rankwatch.cli.tail")
+    loaded = packages_loaded_by("rankwatch.cli.main, rankwatch.cli.commands.tail")
     assert not loaded & {"faust", "numpy", "redis", "rich"}
 
 

@@ -7,9 +7,9 @@ from statistics import median
 
 import pytest
 
+from lab.sim import FAULTS, JobSpec, UnfitError, draw_case, simulate
 from rankwatch.events import Begin, End, Exit, Heartbeat, Meta
-from rankwatch.producers.replay import Replay
-from tests.support.sim import FAULTS, JobSpec, UnfitError, draw_case, simulate
+from rankwatch.producers.replay.replay import Replay
 
 BLOCKING = JobSpec(tp=2, dp=2, pp=2, ep=2, microbatches=3, step_s=0.2, steps=8)
 AHEAD = replace(BLOCKING, ahead=100, lead_steps=3, overlap=True, buckets=3)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from rankwatch.cli.checks.finding import PATIENCE_S, Finding, failure, in_thread
 from rankwatch.errors import RankwatchError, ServiceError, SettingsError
-from rankwatch.producers.kafka_survey import Survey, Topic, survey
+from rankwatch.producers.kafka.survey import Survey, Topic, survey
 from rankwatch.settings import Settings
 from rankwatch.units import counted
 

@@ -11,10 +11,10 @@ from redis.exceptions import ResponseError
 from rankwatch.cli.checks.finding import PATIENCE_S, Finding, failure
 from rankwatch.errors import RankwatchError, ServiceError
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout
-from rankwatch.sinks.connection import connect, service_errors
-from rankwatch.sinks.overrides import Overrides
-from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis.connection import connect, service_errors
+from rankwatch.sinks.redis.overrides import Overrides
+from rankwatch.sinks.redis.queries import Queries
 from rankwatch.units import counted
 
 _FULL_SHARE = 0.9

@@ -6,7 +6,7 @@ from rankwatch.cli.checks.finding import Finding, failure
 from rankwatch.errors import RankwatchError, ServiceError, SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks import notifier
-from rankwatch.sinks.connection import embedded
+from rankwatch.sinks.redis.connection import embedded
 
 _PATIENCE_S = 45
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rankwatch.cli.checks.finding import PATIENCE_S, Finding, failure, in_thread
 from rankwatch.errors import InputError
-from rankwatch.producers.decoder import Decoder
-from rankwatch.producers.replay_files import find_files
+from rankwatch.producers.formats.decoder import Decoder
+from rankwatch.producers.replay.files import find_files
 from rankwatch.settings import Settings
 from rankwatch.units import SECOND, counted, duration
 

@@ -1,7 +1,7 @@
 """The trace formats, one module each."""
 
 from rankwatch.producers.formats import logs, profiles, telemetry
-from rankwatch.producers.formats.base import Reader
+from rankwatch.producers.formats.base.format import Reader
 from rankwatch.producers.formats.native import NativeReader
 
 READERS: tuple[type[Reader], ...] = (

@@ -9,7 +9,7 @@ import orjson
 
 from rankwatch.errors import InputError
 from rankwatch.events import TRACE_VERSION, Begin, End, Event, Group, Meta
-from rankwatch.producers.formats.base import Output, Reader
+from rankwatch.producers.formats.base.format import Output, Reader
 
 _DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 _UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwatch.events import Event, Group, Meta
-from rankwatch.producers.decoder import Decoder
+from rankwatch.producers.formats.decoder import Decoder
 from rankwatch.producers.tailer.reader import Reader
 
 _PIECE_BYTES = 2048

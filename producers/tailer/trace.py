@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from rankwatch.batches import Skips
 from rankwatch.events import Event, Group, Meta
 from rankwatch.limits import MAX_GROUPS
-from rankwatch.producers.decoder import Decoder, Segment
+from rankwatch.producers.formats.base.gunzip import GZIP_MAGIC
+from rankwatch.producers.formats.decoder import Decoder, Segment
 from rankwatch.producers.formats.logs.reader import LogReader
 from rankwatch.producers.formats.native import NativeReader
-from rankwatch.producers.gunzip import GZIP_MAGIC
 from rankwatch.producers.tailer.place import Place, find_place
 from rankwatch.producers.tailer.process import Part, Process, digest
 from rankwatch.producers.tailer.reader import Reader, Rewritten

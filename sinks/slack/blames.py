@@ -9,8 +9,8 @@ from redis.asyncio import Redis
 from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout
-from rankwatch.sinks.ledger import Ledger
+from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis.ledger import Ledger
 
 
 class _Blame(msgspec.Struct):

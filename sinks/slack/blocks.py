@@ -7,7 +7,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from rankwatch.sinks.endpoint import page_url
+from rankwatch.sinks.delivery.endpoint import page_url
 from rankwatch.text import printable
 
 Block = dict[str, Any]

@@ -9,8 +9,8 @@ from redis.asyncio import Redis
 from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
-from rankwatch.sinks.delivery import Chat, Outcome, Refused, Sent, problem_in
-from rankwatch.sinks.ledger import Ledger
+from rankwatch.sinks.delivery.sink import Chat, Outcome, Refused, Sent, problem_in
+from rankwatch.sinks.redis.ledger import Ledger
 from rankwatch.sinks.slack import message
 from rankwatch.sinks.slack.blames import Blames
 from rankwatch.sinks.slack.blocks import Payload

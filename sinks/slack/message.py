@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Change, Incident
 from rankwatch.ranks import format_ranks, name_ranks
-from rankwatch.sinks.orphans import UNWATCHED
+from rankwatch.sinks.delivery.wording import gpu_time, listed
+from rankwatch.sinks.redis.orphans import UNWATCHED
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
-from rankwatch.sinks.wording import gpu_time, listed
 from rankwatch.units import counted, duration
 
 _FIELD_CHARS = 240

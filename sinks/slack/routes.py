@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings, SlackRoute
-from rankwatch.sinks.endpoint import checked_public_url, is_url
-from rankwatch.sinks.silences import matches
+from rankwatch.sinks.delivery.endpoint import checked_public_url, is_url
+from rankwatch.sinks.redis.silences import matches
 
 _MOST_MENTIONS = 20
 _MENTIONS = [

@@ -12,8 +12,8 @@ from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 from slack_sdk.webhook.async_client import AsyncWebhookClient
 
-from rankwatch.sinks.delivery import Outcome, Refused, RetryAfter, Sent
-from rankwatch.sinks.endpoint import retry_after_s
+from rankwatch.sinks.delivery.endpoint import retry_after_s
+from rankwatch.sinks.delivery.sink import Outcome, Refused, RetryAfter, Sent
 from rankwatch.sinks.slack.blocks import Payload
 
 TIMEOUT_S = 10

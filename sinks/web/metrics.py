@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rankwatch.incidents import SEVERITIES
-from rankwatch.sinks.queries import Culprit, JobPage, Queries, Workers
+from rankwatch.sinks.redis.queries import Culprit, JobPage, Queries, Workers
 from rankwatch.status import JobStatus
 from rankwatch.units import SECOND
 

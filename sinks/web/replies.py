@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rankwatch.errors import RankwatchError, ServiceError
-from rankwatch.sinks import layout
+from rankwatch.sinks.redis import layout
 from rankwatch.status import STATUS_VERSION
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from redis.asyncio import Redis
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
-from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.slack.slash import answer_command
 from rankwatch.sinks.web import guards, metrics, openapi
 from rankwatch.sinks.web.address import DEFAULT_LISTEN, Address

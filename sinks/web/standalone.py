@@ -9,7 +9,7 @@ from string import Template
 
 import msgspec
 
-from rankwatch.sinks.history import History
+from rankwatch.sinks.redis.history import History
 from rankwatch.status import STATUS_VERSION, JobReport
 
 _PARTS = Path(__file__).with_name("page")

@@ -11,8 +11,8 @@ from rankwatch.status import JobReport
 from rankwatch.streams.agents.bus import Slot
 from rankwatch.streams.agents.outbox import Outbox
 from rankwatch.streams.agents.partition import Context, Partition
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.windows import Windows
 from rankwatch.wire import BATCHES, WINDOWS
 

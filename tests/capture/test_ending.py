@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import wait_until
+from lab.processes import wait_until
 from tests.support.torch_jobs import ROOT, only, records
 
 START = """

@@ -6,8 +6,8 @@ import shutil
 import orjson
 import pytest
 
+from lab.processes import wait_until
 from rankwatch.producers.capture import install
-from tests.support.processes import wait_until
 from tests.support.torch_jobs import (
     EXAMPLE,
     PROGRAMS,

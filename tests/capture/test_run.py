@@ -6,9 +6,9 @@ import sys
 import pytest
 
 import rankwatch
-from rankwatch.cli.run import default_job
+from lab.processes import wait_until
+from rankwatch.cli.commands.run import default_job
 from rankwatch.producers.capture import install
-from tests.support.processes import wait_until
 
 
 def test_the_exit_code_and_signals_are_the_commands(tmp_path, spawn):

@@ -84,7 +84,10 @@ def test_a_closed_pipe_is_no_error(flags):
 
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_is_exit_130(tmp_path):
     write_backlog(tmp_path, 200_000)
-    program = "from rankwatch.cli import analyze, main; analyze._PROGRESS_AFTER_S = 0; main.main()"
+    program = (
+        "from rankwatch.cli import main; from rankwatch.cli.commands import analyze;"
+        "analyze._PROGRESS_AFTER_S = 0; main.main()"
+    )
     screen, terminal = pty.openpty()
     with subprocess.Popen(
         [sys.executable, "-c", program, "analyze", tmp_path],

@@ -4,7 +4,7 @@ import signal
 import orjson
 import pytest
 
-from tests.support.processes import wait_until
+from lab.processes import wait_until
 
 
 def rank_pids(folder):

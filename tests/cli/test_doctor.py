@@ -8,16 +8,16 @@ import redis
 from click.testing import CliRunner
 from kafka import KafkaProducer
 
+from lab.cluster import Cluster
+from lab.playback import DATA
+from lab.processes import wait_until
 from rankwatch.cli.checks import finding, traces
 from rankwatch.cli.checks import kafka as kafka_check
 from rankwatch.cli.main import cli
-from rankwatch.producers import kafka as kafka_client
+from rankwatch.producers.kafka import client as kafka_client
 from rankwatch.settings import Settings
 from scripts.localservices import Redis, free_port
 from tests.support.alertmanager import Receiver
-from tests.support.cluster import Cluster
-from tests.support.playback import DATA
-from tests.support.processes import wait_until
 
 META = b'{"ev":"meta","v":1,"ts":1,"rank":0}\n'
 

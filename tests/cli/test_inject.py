@@ -7,8 +7,8 @@ import orjson
 import pytest
 from ruamel.yaml import YAML
 
-from rankwatch.cli import manifests
 from rankwatch.cli.config import resolve
+from rankwatch.cli.kubernetes import manifests
 from rankwatch.errors import RankwatchError
 from rankwatch.producers.identity import identity_of
 from tests.support.kubernetes import documents

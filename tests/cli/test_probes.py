@@ -7,15 +7,15 @@ import sys
 
 import pytest
 
+from lab.processes import wait_until
 from rankwatch.cli.probes import answering_probes
 from rankwatch.errors import SettingsError
 from scripts.localservices import Redis, free_port
-from tests.support.processes import wait_until
 
 # An impatient worker, whose event loop blocks on SIGUSR1. Its watchdog does not end it.
 BLOCKING_WORKER = """
 import signal, threading
-from rankwatch.cli import worker
+from rankwatch.cli.commands import worker
 from rankwatch.streams.agents import kafka, watchdog
 
 kafka.Watchdog = lambda patience_s: watchdog.Watchdog(6, lambda reason: None)

@@ -4,11 +4,11 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from rankwatch.cli.report import MOST_RANKS, print_reports
-from rankwatch.cli.terminal import print_change
+from lab.hung_job import HANG, RESOLVED, report
+from rankwatch.cli.render.report import MOST_RANKS, print_reports
+from rankwatch.cli.render.terminal import print_change
 from rankwatch.incidents import Change, Wait
 from rankwatch.status import Operation, Source, Transfers
-from tests.support.hung_job import HANG, RESOLVED, report
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from urllib.request import urlopen
 
 import orjson
 
-from tests.support.playback import DATA
-from tests.support.processes import wait_until
+from lab.playback import DATA
+from lab.processes import wait_until
 
 
 def url_of(process):

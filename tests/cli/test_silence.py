@@ -5,11 +5,11 @@ import orjson
 import pytest
 from click.testing import CliRunner
 
-from rankwatch.cli.silence import command
+from rankwatch.cli.commands.silence import command
 from rankwatch.errors import RankwatchError
 from rankwatch.settings import Settings
-from rankwatch.sinks.alert_log import AlertLog
-from rankwatch.sinks.connection import connect
+from rankwatch.sinks.redis.alert_log import AlertLog
+from rankwatch.sinks.redis.connection import connect
 from rankwatch.units import SECOND
 from tests.sinks.samples import change
 

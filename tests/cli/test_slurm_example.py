@@ -2,9 +2,9 @@ import os
 import sys
 from pathlib import Path
 
+from lab.cluster import Cluster
+from lab.processes import wait_until
 from tests.support import torch_jobs
-from tests.support.cluster import Cluster
-from tests.support.processes import wait_until
 
 
 def test_the_slurm_wrapper_reports_its_job_to_the_end(tmp_path, spawn, kafka, redis_server, prefix):

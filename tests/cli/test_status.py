@@ -13,17 +13,17 @@ import orjson
 import pytest
 import redis
 
+from lab.hung_job import HANG, report
+from lab.processes import wait_until
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout
-from rankwatch.sinks.alert_log import AlertLog
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.silences import Silences
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis.alert_log import AlertLog
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.silences import Silences
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.units import SECOND
 from scripts.localservices import Redis
 from tests.sinks.samples import change
-from tests.support.hung_job import HANG, report
-from tests.support.processes import wait_until
 
 
 def run(*args):

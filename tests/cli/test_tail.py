@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from rankwatch.cli.tail import default_state_dir
-from rankwatch.producers.kafka import Publisher, ensure_topics
-from rankwatch.producers.shipper import Shipper
+from lab.processes import wait_until
+from rankwatch.cli.commands.tail import default_state_dir
+from rankwatch.producers.kafka.client import Publisher, ensure_topics
+from rankwatch.producers.kafka.shipper import Shipper
 from rankwatch.producers.tailer import Tailer
 from rankwatch.producers.tailer.reader import Reader
 from rankwatch.settings import Settings
-from tests.support.processes import wait_until
 from tests.support.tailing import Topic, append, begins, header
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import orjson
 import pytest
 
-from rankwatch.cli import tail as tail_command
+from rankwatch.cli.commands import tail as tail_command
 from rankwatch.cli.config import resolve
-from rankwatch.producers.kafka import ensure_topics, partition_counts
+from rankwatch.producers.kafka.client import ensure_topics, partition_counts
 from rankwatch.settings import Settings
 from scripts import fetch
 from scripts.localservices import Kafka, Redis, broker

@@ -10,12 +10,12 @@ from pathlib import Path
 import orjson
 import pytest
 
+from lab.processes import Process, wait_until
+from lab.slack import FakeSlack
 from scripts.localservices.server import HOST, free_port
 from tests.support import torch_jobs
 from tests.support.kubernetes import find
 from tests.support.pods import LABELLED, container, injecting, launch, pod
-from tests.support.processes import Process, wait_until
-from tests.support.slack import FakeSlack
 
 # The folder that holds `rankwatch`, as in the images.
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

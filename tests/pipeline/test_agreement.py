@@ -7,10 +7,10 @@ from dataclasses import replace
 import orjson
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.playback import Playback
-from tests.support.processes import wait_until
-from tests.support.sim import JobSpec, simulate
+from lab.cluster import Cluster
+from lab.playback import Playback
+from lab.processes import wait_until
+from lab.sim import JobSpec, simulate
 
 SPEC = JobSpec(tp=2, dp=4, step_s=0.1, init_s=1.0, ranks_per_host=4)
 CASES = {

@@ -3,10 +3,10 @@
 import pytest
 from kafka.partitioner import murmur2
 
-from tests.support.cluster import Cluster
-from tests.support.playback import DATA, Playback
-from tests.support.processes import wait_until
-from tests.support.slack import FakeSlack
+from lab.cluster import Cluster
+from lab.playback import DATA, Playback
+from lab.processes import wait_until
+from lab.slack import FakeSlack
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import orjson
 import pytest
 
-from rankwatch.producers.kafka import ensure_topics
-from tests.support.cluster import Cluster
-from tests.support.processes import wait_until
+from lab.cluster import Cluster
+from lab.processes import wait_until
+from rankwatch.producers.kafka.client import ensure_topics
 from tests.support.tailing import Topic
 from tests.support.telemetry import FakeExporter, tensor
 

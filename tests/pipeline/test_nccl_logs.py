@@ -2,9 +2,9 @@
 
 import orjson
 
-from tests.support.cluster import Cluster
+from lab.cluster import Cluster
+from lab.processes import wait_until
 from tests.support.logs import call, init
-from tests.support.processes import wait_until
 from tests.support.tailing import append
 
 

@@ -2,11 +2,11 @@
 
 from contextlib import closing
 
-from rankwatch.producers.kafka import Publisher
+from lab.cluster import Cluster
+from lab.processes import wait_until
+from rankwatch.producers.kafka.client import Publisher
 from tests.support.alertmanager import Alertmanager, Receiver
-from tests.support.cluster import Cluster
 from tests.support.live_job import later, stuck_job
-from tests.support.processes import wait_until
 
 
 def test_a_hang_pages_once_its_threshold_is_lowered(tmp_path, kafka, redis_server, prefix):

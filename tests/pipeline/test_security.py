@@ -9,19 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.cli import doctor
+from lab.cluster import Cluster
+from lab.processes import wait_until
+from rankwatch.cli.commands import doctor
+from rankwatch.cli.commands.worker import work
 from rankwatch.cli.probes import Probes
-from rankwatch.cli.worker import work
 from rankwatch.errors import ServiceError, SettingsError
-from rankwatch.producers import kafka as producer
+from rankwatch.producers.kafka import client as producer
 from rankwatch.security import RefusedError
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.queries import Queries
 from scripts.localservices import free_port
-from tests.support.cluster import Cluster
 from tests.support.live_job import stuck_job, until
-from tests.support.processes import wait_until
 from tests.support.tls import PASSWORD, USER, Authority, secure_kafka, secure_redis
 
 WRONG = "wrong-s3cret"

@@ -6,13 +6,13 @@ import sys
 import orjson
 import pytest
 
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.store import RedisStore
-from tests.support.cluster import Cluster
-from tests.support.playback import DATA, Playback
-from tests.support.processes import wait_until
-from tests.support.slack import FakeSlack
+from lab.cluster import Cluster
+from lab.playback import DATA, Playback
+from lab.processes import wait_until
+from lab.slack import FakeSlack
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.queries import Queries
+from rankwatch.sinks.redis.store import RedisStore
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from rankwatch.producers.clocks import Sample, estimate_offsets
+from rankwatch.producers.replay.clocks import Sample, estimate_offsets
 from tests.support.records import EPOCH, collectives, decode, line, meta
 
 BOOT = -EPOCH // 10**9 + 5000

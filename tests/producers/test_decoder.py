@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwatch.limits import MAX_LINE_BYTES, MAX_PROBLEMS
-from rankwatch.producers import decoder as decoder_module
-from rankwatch.producers.decoder import Decoder
-from rankwatch.producers.formats.base import Reader
+from rankwatch.producers.formats import decoder as decoder_module
+from rankwatch.producers.formats.base.format import Reader
+from rankwatch.producers.formats.decoder import Decoder
 from tests.support.records import beats, collectives, decode, line, meta
 
 TRACE = meta(host="nœud") + line("group", group="world", ranks=[0, 1]) + collectives([1, 2, 3])

@@ -6,14 +6,19 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from lab.processes import wait_until
 from rankwatch.batches import Batch, Chunk
 from rankwatch.errors import ServiceError, SettingsError
 from rankwatch.events import Begin, Meta
-from rankwatch.producers import kafka as client
-from rankwatch.producers.kafka import Publisher, client_options, ensure_topics, partition_counts
+from rankwatch.producers.kafka import client
+from rankwatch.producers.kafka.client import (
+    Publisher,
+    client_options,
+    ensure_topics,
+    partition_counts,
+)
 from rankwatch.settings import Settings
 from scripts.localservices import Kafka
-from tests.support.processes import wait_until
 from tests.support.tailing import Topic
 
 

@@ -3,7 +3,7 @@ import random
 from rankwatch.batches import Batch, Chunk, Skips
 from rankwatch.events import Begin, End, Meta
 from rankwatch.limits import MAX_MESSAGE_BYTES
-from rankwatch.producers.kafka_frames import frames
+from rankwatch.producers.kafka.frames import frames
 from rankwatch.wire import BATCHES
 from tests.support.tailing import Receiver
 

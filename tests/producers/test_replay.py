@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 
 from rankwatch.errors import InputError
-from rankwatch.producers import replay as replay_module
-from rankwatch.producers.replay import Replay
+from rankwatch.producers.replay import replay as replay_module
+from rankwatch.producers.replay.replay import Replay
 from rankwatch.units import SECOND
 from tests.support.records import at, beats, collectives, decode, line, meta
 

@@ -3,14 +3,14 @@ import socket
 
 import pytest
 
+from lab.processes import wait_until
 from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.errors import SettingsError
 from rankwatch.events import Meta
-from rankwatch.producers import scraper as module
-from rankwatch.producers.scraper import JOB_WAIT_NS, NodeScraper, Scraper
+from rankwatch.producers.scrape import scraper as module
+from rankwatch.producers.scrape.scraper import JOB_WAIT_NS, NodeScraper, Scraper
 from rankwatch.settings import Settings
 from rankwatch.units import SECOND
-from tests.support.processes import wait_until
 from tests.support.telemetry import FakeExporter, tensor
 
 
@@ -130,7 +130,7 @@ def test_the_job_is_that_of_the_traces(rig):
     ],
 )
 def test_a_failure_is_logged_once_and_yields_nothing(rig, caplog, monkeypatch, fault, cause):
-    monkeypatch.setattr("rankwatch.producers.exporter.MAX_RESPONSE_BYTES", 1000)
+    monkeypatch.setattr("rankwatch.producers.scrape.exporter.MAX_RESPONSE_BYTES", 1000)
     caplog.set_level(logging.WARNING, "rankwatch")
     vars(rig.exporter).update(fault)
     rig.start()

@@ -10,7 +10,7 @@ import pytest
 from rankwatch.batches import Origin
 from rankwatch.events import Begin, Exit, Group
 from rankwatch.limits import MAX_OPEN_SPANS
-from rankwatch.producers import decoder
+from rankwatch.producers.formats import decoder
 from rankwatch.producers.formats.native import NativeReader
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import tailer

@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 from rankwatch.batches import Origin
-from rankwatch.cli.report import print_reports
+from rankwatch.cli.render.report import print_reports
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import volume as volumes
 from rankwatch.producers.tailer.volume import KEPT_BYTES, Volume, prepare
 from rankwatch.rules import Rules
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.windows import Pulse
 from tests.support.logs import call, info, init
 from tests.support.tailing import Bench, append, begins, header

@@ -6,15 +6,15 @@ import orjson
 
 from rankwatch.batches import Batch, Chunk
 from rankwatch.incidents import Change
-from rankwatch.producers import kafka_frames
+from rankwatch.producers.kafka import frames as kafka_frames
 from rankwatch.rules import Rules
-from rankwatch.sinks import history, layout
-from rankwatch.sinks.brief import brief, headline
+from rankwatch.sinks.redis import history, layout
+from rankwatch.sinks.redis.brief import brief, headline
 from rankwatch.sinks.slack import message
 from rankwatch.status import JobReport
 from rankwatch.streams.agents import outbox
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS

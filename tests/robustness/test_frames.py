@@ -10,8 +10,8 @@ from rankwatch import ranks
 from rankwatch.errors import FormatError
 from rankwatch.limits import MAX_UNPACKED_MESSAGE_BYTES
 from rankwatch.rules import Rules
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.wire import BATCHES, WINDOWS
 from tests.robustness.inputs import with_odd_bytes, with_odd_value
 from tests.stored.frames import READERS, VERSIONS, repacked, unpacked

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from rankwatch.batches import Batch, Skips
-from rankwatch.producers.decoder import Decoder
 from rankwatch.producers.formats import READERS
+from rankwatch.producers.formats.decoder import Decoder
 from rankwatch.wire import BATCHES
 from tests.robustness.inputs import INPUTS, damaged
 from tests.robustness.path import WholePath

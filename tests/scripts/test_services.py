@@ -6,8 +6,8 @@ import pytest
 import redis
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 
+from lab.processes import wait_until
 from scripts.localservices import Kafka, Redis, ServiceError
-from tests.support.processes import wait_until
 
 SERVICES = Path(__file__).parents[2] / "scripts" / "services"
 

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect, embedded
-from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect, embedded
+from rankwatch.sinks.redis.queries import Queries
+from rankwatch.sinks.redis.store import RedisStore
 from tests.support.alertmanager import Receiver
 
 

@@ -9,10 +9,10 @@ from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks import alertmanager as module
 from rankwatch.sinks.alertmanager import AlertmanagerSink
-from rankwatch.sinks.connection import connect, embedded
-from rankwatch.sinks.delivery import Refused, RetryAfter, Sent
+from rankwatch.sinks.delivery.sink import Refused, RetryAfter, Sent
 from rankwatch.sinks.notifier import TEST_JOB, check_sinks, proven_by_test, run_notifiers
-from rankwatch.sinks.silences import Silences
+from rankwatch.sinks.redis.connection import connect, embedded
+from rankwatch.sinks.redis.silences import Silences
 from scripts.localservices import free_port
 from tests.sinks.samples import change, report, until
 from tests.support.alerting import queue, workers

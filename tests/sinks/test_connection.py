@@ -6,8 +6,8 @@ import pytest
 
 from rankwatch.errors import ServiceError, SettingsError
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect, embedded, service_errors
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect, embedded, service_errors
+from rankwatch.sinks.redis.store import RedisStore
 
 
 def error_of_ping(url):

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from rankwatch.sinks import handover
-from rankwatch.sinks.silences import Silences
+from rankwatch.sinks.redis import handover
+from rankwatch.sinks.redis.silences import Silences
 from tests.sinks.samples import change, until
 from tests.sinks.watching import notes, watching
 from tests.support.alerting import real_only

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from rankwatch.sinks.history import MAX_COLUMNS, Column, Recording, sample
+from rankwatch.sinks.redis.history import MAX_COLUMNS, Column, Recording, sample
 from rankwatch.status import JobReport, RankStatus
 from rankwatch.units import SECOND
 from tests.support.timeline import running

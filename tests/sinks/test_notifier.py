@@ -5,16 +5,17 @@ import sys
 
 import pytest
 
+from lab.slack import WEBHOOK_PATH
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
-from rankwatch.sinks import layout, notifier, outbox
-from rankwatch.sinks.connection import embedded
+from rankwatch.sinks import notifier
+from rankwatch.sinks.redis import layout, outbox
+from rankwatch.sinks.redis.connection import embedded
 from rankwatch.sinks.slack import transport
 from tests.sinks.samples import change, until
 from tests.support.alerting import Recorder, alert, queue, real_only, workers
 from tests.support.alerting import short_waits as short_waits
 from tests.support.alerting import slack as slack
-from tests.support.slack import WEBHOOK_PATH
 
 
 @pytest.fixture
@@ -111,7 +112,8 @@ def test_refused_blocks_fall_back_to_text(run, slack):
 def test_another_worker_takes_over_from_one_killed_in_mid_send(run, slack):
     program = (
         "import asyncio; from rankwatch.cli.config import load;"
-        "from rankwatch.sinks import connection, notifier, outbox; outbox.TURN_S = 2;"
+        "from rankwatch.sinks import notifier;"
+        "from rankwatch.sinks.redis import connection, outbox; outbox.TURN_S = 2;"
         "asyncio.run(notifier.run_notifiers(connection.connect(load()), load()))"
     )
 

@@ -4,9 +4,9 @@ import pytest
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
-from rankwatch.sinks import overrides as module
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.overrides import Overrides
+from rankwatch.sinks.redis import overrides as module
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.streams.agents.memory import LocalAgents
 from rankwatch.streams.agents.stages import Observers
 from scripts.localservices import Redis

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from rankwatch.errors import FormatError
-from rankwatch.sinks.queries import JobPage, Page
+from rankwatch.sinks.redis.queries import JobPage, Page
 from rankwatch.status import JOB_STATES, RankStatus
 from tests.sinks.samples import change, report, until
 

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from rankwatch.incidents import Wait
-from rankwatch.sinks import history, layout
-from rankwatch.sinks.queries import Culprit, Page
+from rankwatch.sinks.redis import history, layout
+from rankwatch.sinks.redis.queries import Culprit, Page
 from rankwatch.units import SECOND
 from tests.sinks.samples import change, report
 

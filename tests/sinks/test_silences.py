@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from rankwatch.errors import RankwatchError
-from rankwatch.sinks import ledger, silences
-from rankwatch.sinks.connection import embedded
-from rankwatch.sinks.silences import Silences
+from rankwatch.sinks.redis import ledger, silences
+from rankwatch.sinks.redis.connection import embedded
+from rankwatch.sinks.redis.silences import Silences
 from tests.sinks.samples import report, until
 from tests.support.alerting import Recorder, alert, logged, queue, real_only, step, workers
 from tests.support.alerting import short_waits as short_waits

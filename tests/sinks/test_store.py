@@ -3,8 +3,8 @@ import pytest
 
 from rankwatch.errors import FormatError, SettingsError
 from rankwatch.ports import FencedError
-from rankwatch.sinks import layout
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis.store import RedisStore
 from tests.sinks.samples import change, report
 
 

@@ -6,7 +6,7 @@ import pytest
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks import webhook
-from rankwatch.sinks.delivery import Refused, RetryAfter, Sent
+from rankwatch.sinks.delivery.sink import Refused, RetryAfter, Sent
 from rankwatch.sinks.webhook import WebhookSink
 from tests.sinks.samples import change
 

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from rankwatch.sinks.connection import embedded
-from rankwatch.sinks.handover import Handover
+from rankwatch.sinks.redis.connection import embedded
+from rankwatch.sinks.redis.handover import Handover
 from tests.sinks.conftest import Installation
 from tests.sinks.samples import report
 from tests.support.alerting import logged, queue, workers

@@ -6,8 +6,8 @@ import msgspec
 import zstandard
 
 from rankwatch.rules import Rules
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.wire import BATCHES, WINDOWS
 
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"), key=lambda folder: int(folder.name[1:]))

@@ -13,17 +13,18 @@ from pathlib import Path
 import orjson
 from msgspec.structs import replace
 
+from lab.slack import FakeSlack
 from rankwatch.batches import Origin
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
-from rankwatch.sinks.alert_log import AlertLog
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.layout import DeliveryError
-from rankwatch.sinks.overrides import Overrides
-from rankwatch.sinks.silences import Silences
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.sinks.redis.alert_log import AlertLog
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.layout import DeliveryError
+from rankwatch.sinks.redis.overrides import Overrides
+from rankwatch.sinks.redis.silences import Silences
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
@@ -34,7 +35,6 @@ from tests.sinks.watching import notes, watching
 from tests.stored import redis_dump, shapes
 from tests.support.alerting import logged, workers
 from tests.support.alertmanager import Receiver
-from tests.support.slack import FakeSlack
 from tests.support.tailing import append, line
 
 JOB, SILENCED_JOB = "research/llama", "sweep-7"

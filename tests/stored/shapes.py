@@ -3,8 +3,8 @@
 from msgspec import inspect
 
 from rankwatch.batches import Batch
-from rankwatch.streams import joiner
-from rankwatch.streams.job import Job
+from rankwatch.streams.detect.job import Job
+from rankwatch.streams.join import joiner
 from rankwatch.windows import Pulse, Totals, Windows
 
 SHAPES = {

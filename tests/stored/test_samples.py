@@ -8,14 +8,15 @@ import orjson
 import pytest
 from click.testing import CliRunner
 
+from lab.slack import Message
 from rankwatch.settings import Settings
-from rankwatch.sinks import handover
-from rankwatch.sinks.alert_log import recent_alerts
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.overrides import Overrides
-from rankwatch.sinks.silences import Silences
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.sinks.redis import handover
+from rankwatch.sinks.redis.alert_log import recent_alerts
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.overrides import Overrides
+from rankwatch.sinks.redis.silences import Silences
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
 from scripts import store_samples
@@ -30,7 +31,6 @@ from tests.support.alerting import short_waits as short_waits
 from tests.support.alerting import slack as slack
 from tests.support.alerting import workers
 from tests.support.alertmanager import Receiver
-from tests.support.slack import Message
 from tests.support.tailing import append
 from tests.support.verdicts import analyze
 

@@ -12,15 +12,15 @@ from rankwatch.errors import ServiceError, TooNewError
 from rankwatch.events import Meta
 from rankwatch.limits import MAX_MESSAGE_BYTES
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import embedded
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import embedded
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents.bus import Slot
 from rankwatch.streams.agents.memory import MemoryBus
 from rankwatch.streams.agents.outbox import frames
 from rankwatch.streams.agents.pipeline import Pipeline
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.streams.agents.watchdog import Watchdog
-from rankwatch.streams.joiner import Joiner
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.windows import Lane, Pulse, Window, Windows
 from rankwatch.wire import BATCHES, WINDOWS
 from tests.support.live_job import SPANS, later, stuck_job, until

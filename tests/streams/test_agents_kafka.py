@@ -8,13 +8,13 @@ import sys
 import pytest
 from aiokafka import AIOKafkaProducer
 
-from rankwatch.cli.worker import work
+from rankwatch.cli.commands.worker import work
 from rankwatch.errors import ServiceError
-from rankwatch.producers.kafka import ensure_topics
+from rankwatch.producers.kafka.client import ensure_topics
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.queries import Queries
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents.kafka import Worker
 from rankwatch.wire import BATCHES
 from tests.support.live_job import SPANS, stuck_job, until
@@ -24,8 +24,8 @@ STUCK_WORKER = """
 import asyncio, sys
 from faust.transport.consumer import Consumer
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents import kafka
 
 async def main(address, url, prefix):

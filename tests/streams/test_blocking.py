@@ -7,10 +7,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from lab.playback import DATA
 from rankwatch.events import Begin, End, Event
 from rankwatch.streams.join.blocking import take_blocking_calls
 from rankwatch.streams.join.process import Process
-from tests.support.playback import DATA
 
 RECORDING = sorted((DATA / "slow30-3d").glob("*.jsonl.gz"))
 

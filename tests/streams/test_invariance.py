@@ -7,11 +7,11 @@ from functools import cache
 import pytest
 from msgspec import structs
 
+from lab.sim import JobSpec, judge, simulate
+from lab.sim.run import numbering
 from rankwatch.rules import Rules
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
-from tests.support.sim import JobSpec, judge, simulate
-from tests.support.sim.run import numbering
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 
 SEED = 5
 DATA = JobSpec(dp=8, step_s=0.3, buckets=2, overlap=True, ranks_per_host=2)

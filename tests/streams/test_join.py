@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.events import Begin, End, Heartbeat, Meta
 from rankwatch.limits import MAX_OPEN_SPANS
-from rankwatch.streams.joiner import Joiner
+from rankwatch.streams.join.joiner import Joiner
 
 META = Meta(0, 1, 0, host="h")
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.sim import JobSpec, grade, judge, with_late_hosts
-from tests.support.sim.program import Host
-from tests.support.sim.scenario import Scenario
+from lab.sim import JobSpec, grade, judge, with_late_hosts
+from lab.sim.program import Host
+from lab.sim.scenario import Scenario
 from tests.support.timeline import Timeline, running
 
 SPECS = [

@@ -5,11 +5,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rankwatch.sinks import courier, notifier, outbox
-from rankwatch.sinks.alert_log import recent_alerts
-from rankwatch.sinks.delivery import Sent
+from lab.slack import FakeSlack
+from rankwatch.sinks import notifier
+from rankwatch.sinks.delivery import dispatcher as courier
+from rankwatch.sinks.delivery.sink import Sent
+from rankwatch.sinks.redis import outbox
+from rankwatch.sinks.redis.alert_log import recent_alerts
 from tests.sinks.samples import change, until
-from tests.support.slack import FakeSlack
 
 real_only = pytest.mark.parametrize("on_redis", ["real"], indirect=True)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from rankwatch.events import Begin, Cancel
-from rankwatch.producers.decoder import Decoder
+from rankwatch.producers.formats.decoder import Decoder
 
 
 def info(rank, body, host="node-a"):

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import orjson
 from click.testing import CliRunner
 
-from rankwatch.cli import inject
+from lab.processes import wait_until
+from rankwatch.cli.commands import inject
 from tests.support.kubernetes import documents
-from tests.support.processes import wait_until
 
 LABELLED = {"rankwatch.io/inject": "true"}
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")

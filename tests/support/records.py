@@ -4,7 +4,7 @@ from pathlib import Path
 
 import orjson
 
-from rankwatch.producers.decoder import Decoder
+from rankwatch.producers.formats.decoder import Decoder
 
 EPOCH = 1_800_000_000 * 10**9
 

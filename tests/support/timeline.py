@@ -3,8 +3,8 @@
 from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.events import Begin, End, Exit, Group, Heartbeat, Meta
 from rankwatch.rules import Rules
-from rankwatch.streams.joiner import Joiner
-from rankwatch.streams.judge import Judge
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
 from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS

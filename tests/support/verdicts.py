@@ -3,7 +3,7 @@
 import orjson
 from click.testing import CliRunner
 
-from rankwatch.cli.analyze import command
+from rankwatch.cli.commands.analyze import command
 
 
 def analyze(path, *flags):

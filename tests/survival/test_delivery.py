@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk, Skips
 from rankwatch.events import Begin, End, Meta
-from rankwatch.producers.kafka import ensure_topics
+from rankwatch.producers.kafka.client import ensure_topics
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.queries import Queries
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.queries import Queries
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents.fetching import FETCH_BYTES
 from rankwatch.streams.agents.kafka import KafkaBus, Worker
 from rankwatch.wire import BATCHES

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from tests.support.chaos import faults
-from tests.support.chaos.rig import PATIENCE_S, SETTINGS, Audit, Rig
-from tests.support.processes import wait_until
+from lab.chaos import faults
+from lab.chaos.rig import PATIENCE_S, SETTINGS, Audit, Rig
+from lab.processes import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,5 @@
 {{- /*
-What an injected pod gains; cli/injection.py has the same, and a test compares the two.
+What an injected pod gains; cli/kubernetes/injection.py has the same, and a test compares the two.
 A string that starts with "cel:" is an expression of the policy.
 */ -}}
 {{- $sidecar := .Values.sidecar -}}

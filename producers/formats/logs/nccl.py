@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.bounded import digest, keep
+from rankwatch.producers.formats.base.bounded import digest, keep
+from rankwatch.producers.formats.base.format import Output
+from rankwatch.producers.formats.base.terminal import RAY_MARK, RAY_MERGED
 from rankwatch.producers.formats.logs.nccl_calls import CALL, begin_of
 from rankwatch.producers.formats.logs.nccl_ranks import Communicator, Rank
 from rankwatch.producers.formats.logs.nccl_warnings import Warnings
 from rankwatch.producers.formats.logs.prefixes import Stamps, rank_in, time_in
-from rankwatch.producers.formats.terminal import RAY_MARK, RAY_MERGED
 
 _HEAD = re.compile(
     r":(\d{1,10}):\d{1,10} \[-?\d{1,5}\] (?:\S{1,300}:\d+ (?:\(.{0,200}?\) )?)?NCCL (INFO|WARN) "

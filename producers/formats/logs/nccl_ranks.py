@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from rankwatch.events import TRACE_VERSION, Begin, End, Event, Exit, Gap, Group, Meta, Off
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.bounded import digest
+from rankwatch.producers.formats.base.bounded import digest
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.logs.prefixes import Stamps
 
 SOURCE = "nccl-log"

@@ -3,8 +3,8 @@
 import re
 
 from rankwatch.events import TRACE_VERSION, Event, Meta, Note, Timeout
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.bounded import MAX_NOTE_CHARS, keep
+from rankwatch.producers.formats.base.bounded import MAX_NOTE_CHARS, keep
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.logs.nccl_ranks import SOURCE, gaps
 from rankwatch.producers.formats.logs.prefixes import Stamps
 

@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 
 from rankwatch.limits import MAX_WORLD
-from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.units import SECOND
 
 _DATED = re.compile(

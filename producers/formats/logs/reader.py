@@ -3,7 +3,7 @@
 import re
 
 from rankwatch.errors import InputError
-from rankwatch.producers.formats.base import Output, Reader
+from rankwatch.producers.formats.base.format import Output, Reader
 from rankwatch.producers.formats.logs import nccl, torch
 from rankwatch.producers.formats.logs.wrapping import Unwrapper, plain
 

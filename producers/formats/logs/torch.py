@@ -4,13 +4,13 @@ import re
 from typing import NamedTuple
 
 from rankwatch.events import TRACE_VERSION, Exit, Meta, Note
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.bounded import MAX_NOTE_CHARS, digest, keep
+from rankwatch.producers.formats.base.bounded import MAX_NOTE_CHARS, digest, keep
+from rankwatch.producers.formats.base.format import Output
+from rankwatch.producers.formats.base.terminal import RAY_MARK, RAY_MERGED
 from rankwatch.producers.formats.logs import torch_messages as messages
 from rankwatch.producers.formats.logs import torchrun
 from rankwatch.producers.formats.logs.prefixes import Stamps, latest_time, rank_in, time_in
 from rankwatch.producers.formats.logs.torch_ranks import MAX_GROUPS, WORLD, Place, Reporter
-from rankwatch.producers.formats.terminal import RAY_MARK, RAY_MERGED
 from rankwatch.units import SECOND
 
 SOURCE = "torch-log"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rankwatch.events import UNKNOWN_CALL, Begin, Cancel, End, Event, Group, Meta, Timeout
-from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.logs.torchrun import Failure
 
 WORLD = "world"

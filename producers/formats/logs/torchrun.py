@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from rankwatch.limits import MAX_WORLD
-from rankwatch.producers.formats.bounded import keep
+from rankwatch.producers.formats.base.bounded import keep
 from rankwatch.producers.formats.logs.prefixes import without_times
 
 FIELD = re.compile(

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 
 from rankwatch.limits import MAX_LINE_BYTES
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.terminal import COLOUR
+from rankwatch.producers.formats.base.format import Output
+from rankwatch.producers.formats.base.terminal import COLOUR
 
 Line = tuple[int, str]
 """A line's number in the file, and its text."""

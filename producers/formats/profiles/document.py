@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from rankwatch.errors import InputError
-from rankwatch.producers.formats.base import Output, Reader
+from rankwatch.producers.formats.base.format import Output, Reader
 
 T = TypeVar("T")
 

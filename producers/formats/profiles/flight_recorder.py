@@ -12,8 +12,8 @@ import msgspec
 from rankwatch.errors import InputError
 from rankwatch.events import TRACE_VERSION, UNKNOWN_CALL, Begin, Count, Event, Group, Meta, Timeout
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.bounded import digest
+from rankwatch.producers.formats.base.bounded import digest
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.profiles import plain_pickle
 from rankwatch.producers.formats.profiles.document import Document
 from rankwatch.producers.formats.profiles.operations import collective, comparable_bytes, item_bytes

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from rankwatch.errors import InputError
 from rankwatch.events import TRACE_VERSION, UNKNOWN_CALL, Begin, Event, Group, Meta
 from rankwatch.limits import MAX_NAME_CHARS
-from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.profiles.operations import collective, kernel_operation
 from rankwatch.producers.formats.profiles.spans import (
     MAX_TIME_NS,

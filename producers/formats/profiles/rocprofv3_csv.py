@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwatch.errors import InputError
-from rankwatch.producers.formats.base import Output, Reader
+from rankwatch.producers.formats.base.format import Output, Reader
+from rankwatch.producers.formats.base.gunzip import GZIP_MAGIC, Gunzip
+from rankwatch.producers.formats.base.lines import Block, Lines, Transcoder
+from rankwatch.producers.formats.base.terminal import COLOUR
 from rankwatch.producers.formats.profiles.rocprofv3 import SOURCE, Record, Run, emit, matters
 from rankwatch.producers.formats.profiles.spans import rank_in
-from rankwatch.producers.formats.terminal import COLOUR
-from rankwatch.producers.gunzip import GZIP_MAGIC, Gunzip
-from rankwatch.producers.lines import Block, Lines, Transcoder
 
 _TIMES = ("start_timestamp", "end_timestamp")
 _API_COLUMNS = ("domain", "function", "process_id", *_TIMES)

@@ -21,7 +21,7 @@ from rankwatch.events import (
     Size,
 )
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
-from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.profiles.document import Document
 from rankwatch.producers.formats.profiles.operations import (
     collective,

@@ -1,6 +1,6 @@
 """Line-by-line output of tracers, plugins and exporters."""
 
-from rankwatch.producers.formats.base import Reader
+from rankwatch.producers.formats.base.format import Reader
 from rankwatch.producers.formats.telemetry.dlrover import DlroverReader
 from rankwatch.producers.formats.telemetry.inspector import InspectorReader
 from rankwatch.producers.formats.telemetry.lttng import LttngReader

@@ -25,7 +25,7 @@ from rankwatch.events import (
     Size,
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES
-from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.telemetry.records import LineReader, name
 from rankwatch.units import SECOND
 

@@ -10,7 +10,7 @@ from datetime import date
 
 from rankwatch.events import TRACE_VERSION, Begin, Cancel, End, Meta
 from rankwatch.limits import MAX_OPEN_SPANS
-from rankwatch.producers.formats.base import Output
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 from rankwatch.units import SECOND
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from rankwatch.errors import InputError
 from rankwatch.events import TRACE_VERSION, Gauge, Meta
-from rankwatch.producers.formats.base import Output
-from rankwatch.producers.formats.bounded import keep
+from rankwatch.producers.formats.base.bounded import keep
+from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 
 SOURCE = "gpu-metrics"

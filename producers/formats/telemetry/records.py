@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rankwatch.limits import MAX_NAME_CHARS
-from rankwatch.producers.formats.base import Output, Reader
-from rankwatch.producers.formats.terminal import COLOUR
+from rankwatch.producers.formats.base.format import Output, Reader
+from rankwatch.producers.formats.base.terminal import COLOUR
 from rankwatch.text import printable
 
 MAX_PROCESSES = 1024

@@ -3,16 +3,17 @@ import logging
 
 import pytest
 
+from lab.slack import TOKEN, Message
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings, SlackRoute
-from rankwatch.sinks import notifier, storm
-from rankwatch.sinks.connection import embedded
+from rankwatch.sinks import notifier
+from rankwatch.sinks.delivery import storm
+from rankwatch.sinks.redis.connection import embedded
 from rankwatch.sinks.slack.routes import routes
 from tests.sinks.samples import change, until
 from tests.support.alerting import logged, queue, real_only, step, workers
 from tests.support.alerting import short_waits as short_waits
 from tests.support.alerting import slack as slack
-from tests.support.slack import TOKEN, Message
 
 
 @pytest.fixture

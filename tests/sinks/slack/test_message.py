@@ -4,9 +4,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from lab.slack import Message, refusal_of
 from rankwatch.sinks.slack.message import render, render_digest, render_reply
 from tests.sinks.samples import change
-from tests.support.slack import Message, refusal_of
 
 
 def test_an_alert_says_who_where_why_what_it_costs_and_what_to_do():

@@ -4,12 +4,12 @@ from urllib.parse import urlencode
 
 import pytest
 
+from lab.slack import Message, refusal_of, signed
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import embedded
-from rankwatch.sinks.queries import Queries
+from rankwatch.sinks.redis.connection import embedded
+from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.slack.slash import answer_command
 from tests.sinks.samples import change, report
-from tests.support.slack import Message, refusal_of, signed
 
 SECRET = "not-a-real-secret"
 BODY = b"command=%2Frankwatch&text="

@@ -6,7 +6,7 @@ import pytest
 from yarl import URL
 
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
+from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.web.server import listening
 from tests.sinks.conftest import Installation
 

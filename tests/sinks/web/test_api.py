@@ -5,16 +5,16 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from lab.hung_job import HANG, RESOLVED, report
 from rankwatch.settings import Settings
-from rankwatch.sinks.alert_log import AlertLog
-from rankwatch.sinks.connection import embedded
-from rankwatch.sinks.silences import Silences
+from rankwatch.sinks.redis.alert_log import AlertLog
+from rankwatch.sinks.redis.connection import embedded
+from rankwatch.sinks.redis.silences import Silences
 from rankwatch.sinks.web import openapi
 from rankwatch.sinks.web.address import Address
 from rankwatch.sinks.web.api import ROUTES
 from rankwatch.sinks.web.server import application
 from tests.sinks.samples import change
-from tests.support.hung_job import HANG, RESOLVED, report
 
 LATER = replace(HANG, id="2", detected_ns=2 * HANG.detected_ns)
 

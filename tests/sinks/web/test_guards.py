@@ -4,12 +4,12 @@ from base64 import b64encode
 import pytest
 from slack_sdk.signature import SignatureVerifier
 
+from lab.hung_job import report
 from rankwatch.errors import SettingsError
 from rankwatch.sinks.web import openapi
 from rankwatch.sinks.web.address import Address
 from rankwatch.sinks.web.api import ROUTES
 from rankwatch.sinks.web.standalone import live_page
-from tests.support.hung_job import report
 
 TOKEN = "s3:crét"
 GUARDED = ["/", "/metrics", openapi.PATH, *(route.path for route in ROUTES)]

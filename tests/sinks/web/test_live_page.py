@@ -9,16 +9,16 @@ from urllib.parse import quote
 import pytest
 from msgspec.structs import replace
 
+from lab.playback import DATA, Playback
+from lab.processes import wait_until
 from rankwatch.settings import Settings
-from rankwatch.sinks.connection import connect
-from rankwatch.sinks.silences import Silences
-from rankwatch.sinks.store import RedisStore
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.silences import Silences
+from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.units import SECOND
 from tests.support.browser import MARKUP
 from tests.support.browser import browser as browser
 from tests.support.browser import new_tab as new_tab
-from tests.support.playback import DATA, Playback
-from tests.support.processes import wait_until
 from tests.support.timeline import running
 
 

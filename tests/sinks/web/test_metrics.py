@@ -3,10 +3,10 @@ import subprocess
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from lab.hung_job import HANG, RESOLVED, report
 from rankwatch.sinks.web import metrics
 from rankwatch.streams.agents.health import Health
 from scripts import fetch
-from tests.support.hung_job import HANG, RESOLVED, report
 
 HOSTILE = 'a"} 1\n# \\ 名'
 

@@ -6,18 +6,18 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from rankwatch.cli.analyze import judge_with_page
+from lab.playback import DATA
+from lab.sim import JobSpec, simulate
+from rankwatch.cli.commands.analyze import judge_with_page
 from rankwatch.incidents import Wait
 from rankwatch.rules import Rules
-from rankwatch.sinks.history import History, sample
+from rankwatch.sinks.redis.history import History, sample
 from rankwatch.sinks.web.standalone import saved_page
 from rankwatch.status import JobReport, RankStatus
 from rankwatch.streams.offline import Offline
 from tests.support.browser import MARKUP
 from tests.support.browser import browser as browser
 from tests.support.browser import new_tab as new_tab
-from tests.support.playback import DATA
-from tests.support.sim import JobSpec, simulate
 from tests.support.timeline import running
 
 

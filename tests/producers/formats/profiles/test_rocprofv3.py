@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from rankwatch.events import Begin, End, Meta
-from rankwatch.producers.decoder import Decoder
+from rankwatch.producers.formats.decoder import Decoder
 from tests.support.records import decode
 
 CSV = b"""\

@@ -6,7 +6,7 @@ import orjson
 import pytest
 
 from rankwatch.limits import MAX_LINE_BYTES
-from rankwatch.producers.decoder import Decoder
+from rankwatch.producers.formats.decoder import Decoder
 from tests.support.profiles import MS, begins, lengths, saved_forms
 from tests.support.records import decode
 from tests.support.tailing import Bench, append

@@ -1,0 +1,68 @@
+"""`rankwatch worker`: the Faust agents and the notifiers."""
+
+import asyncio
+import math
+
+import click
+
+from rankwatch.cli import config
+from rankwatch.cli.lifetime import SERVICE_WAIT_S, once_reachable, run_until_signalled
+from rankwatch.cli.probes import Probes, answering_probes
+from rankwatch.errors import ServiceError
+from rankwatch.producers.kafka.client import bootstrap_servers, ensure_topics, partition_counts
+from rankwatch.security import kafka_security
+from rankwatch.settings import Settings
+from rankwatch.sinks.notifier import configured_sinks, run_notifiers
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.overrides import Overrides
+from rankwatch.sinks.redis.store import RedisStore
+from rankwatch.streams.agents.kafka import Worker
+from rankwatch.streams.agents.tasks import first_to_end
+from rankwatch.streams.detect.judge import relax_collector
+
+
+@click.command("worker")
+def command() -> None:
+    """Judge what the producers publish, and send alerts.
+
+    Needs RANKWATCH_KAFKA and RANKWATCH_REDIS. Run as many as wanted: they share the partitions,
+    and take over from one that dies. With RANKWATCH_HEALTH_LISTEN it answers /healthz and /readyz.
+    """
+    settings = config.load()
+    # Where /readyz tells of a missing service, an exit would only add a restart's back-off.
+    wait_s = math.inf if settings.health_listen else SERVICE_WAIT_S
+    relax_collector()
+    with answering_probes(settings.health_listen) as probes:
+        run_until_signalled(work(settings, wait_s, probes))
+
+
+async def work(
+    settings: Settings, wait_s: float = SERVICE_WAIT_S, probes: Probes | None = None
+) -> None:
+    """Run until cancelled. Kafka and Redis get `wait_s` to appear."""
+    servers = bootstrap_servers(settings)
+    kafka_security(settings)  # A wrong setting must not wait for Redis.
+    async with connect(settings) as client:
+        sinks = configured_sinks(client, settings)
+        store = RedisStore(client, settings)
+        counts = await once_reachable(lambda: _prepare(settings, store), wait_s)
+        overrides = Overrides(client, settings)
+        await overrides.refresh()  # Or the first verdicts would be reached without them.
+        partitions = counts[settings.windows_topic]
+        worker = Worker(settings, store, servers, partitions, overrides.rules_for)
+        if probes:
+            probes.subject = worker
+        await first_to_end(
+            worker.run(), run_notifiers(client, settings, sinks=sinks), overrides.refresh_forever()
+        )
+
+
+async def _prepare(settings: Settings, store: RedisStore) -> dict[str, int]:
+    await store.ping()
+    await asyncio.to_thread(ensure_topics, settings)
+    counts = await asyncio.to_thread(partition_counts, settings)
+    for topic in (settings.events_topic, settings.windows_topic):
+        if not counts.get(topic):
+            raise ServiceError(f"Kafka does not list the topic {topic}: check its log")
+    await store.check_partitions(counts)
+    return counts

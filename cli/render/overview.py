@@ -1,0 +1,74 @@
+"""What `status` prints beside a report: the list of jobs, hosts, silences and shadowed alerts."""
+
+from collections.abc import Sequence
+
+from rankwatch.cli.render.report import print_jobs, print_more
+from rankwatch.cli.render.terminal import Screen, text
+from rankwatch.sinks.redis.alert_log import AlertRecord
+from rankwatch.sinks.redis.queries import Culprit
+from rankwatch.sinks.redis.silences import Silence
+from rankwatch.status import JobStatus
+from rankwatch.units import counted, duration
+
+_MOST_ROWS = 5
+
+
+def print_list(screen: Screen, jobs: Sequence[JobStatus], total: int, prefix: str) -> None:
+    if jobs:
+        print_jobs(screen, jobs)
+        screen.blank()
+        hidden = total - len(jobs)
+        more = f"{counted(hidden, 'more job')}: --limit {total} lists all. " if hidden > 0 else ""
+        hint = f"{more}`rankwatch status JOB` shows one in full."
+    else:
+        hint = (
+            f"No jobs under the prefix {prefix}. One appears once `rankwatch tail` publishes "
+            "its traces and a `rankwatch worker` runs."
+        )
+    screen.line(text(hint))
+
+
+def print_hosts(screen: Screen, hosts: Sequence[Culprit], now_ns: int) -> None:
+    if not hosts:
+        screen.line(text("No host has been the culprit of more than one incident."))
+        return
+    rows = [
+        [
+            text(cell)
+            for cell in (h.host, f"{h.incidents:,}", f"{h.jobs:,}", _ago(h.last_ns, now_ns))
+        ]
+        for h in hosts
+    ]
+    screen.table(("Repeat culprit", ">Incidents", ">Jobs", ">Last"), rows)
+
+
+def print_silences(screen: Screen, silences: Sequence[Silence], now_ns: int) -> None:
+    if not silences:
+        return
+    rows = [
+        (text(s.jobs, "yellow"), text(duration(max(s.until_ns - now_ns, 0))), text(s.reason))
+        for s in silences[:_MOST_ROWS]
+    ]
+    screen.blank()
+    screen.table(("Silenced", ">For", "Reason"), rows)
+    print_more(screen, len(silences) - len(rows), "more silence", "; --json lists them")
+
+
+def print_shadowed(screen: Screen, alerts: Sequence[AlertRecord], now_ns: int) -> None:
+    """`alerts` come newest first, and once for each sink."""
+    changes = list({(a.job, a.incident, a.event): a for a in alerts}.values())
+    if not changes:
+        return
+    rows = [
+        (text(a.job), text(a.event), text(_ago(a.at_ns, now_ns)), text(a.summary))
+        for a in changes[:_MOST_ROWS]
+    ]
+    screen.blank()
+    screen.line(text("Not sent, in shadow mode:", "yellow"))
+    screen.table(("Job", "Alert", ">When", "Verdict"), rows)
+    if len(changes) > len(rows):
+        screen.line(text("... and earlier ones; /api/v1/alerts lists them", "dim"))
+
+
+def _ago(then_ns: int, now_ns: int) -> str:
+    return f"{duration(max(now_ns - then_ns, 0))} ago"

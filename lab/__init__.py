@@ -1,0 +1,1 @@
+"""The simulator and the rigs that tests and benchmarks share."""

@@ -1,0 +1,1 @@
+"""What every trace format builds on."""

@@ -1,0 +1,1 @@
+"""Publishes to Kafka, through kafka-python."""

@@ -1,0 +1,1 @@
+"""Replays finished trace files, for `analyze`."""

@@ -1,0 +1,1 @@
+"""How an alert gets from the outbox to any sink."""

@@ -1,0 +1,88 @@
+"""What the notifier needs from a place that alerts go to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from rankwatch.incidents import Change
+from rankwatch.sinks.redis.silences import Silence
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """Go on to the next change."""
+
+
+@dataclass(frozen=True, slots=True)
+class RetryAfter:
+    """Send the same change again, no sooner than `seconds` from now."""
+
+    reason: str
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """Give the change up: sending it again would not help."""
+
+    reason: str
+
+
+Outcome = Sent | RetryAfter | Refused
+
+
+def problem_in(outcome: Outcome) -> str | None:
+    """A failure with its remedy, for someone who is waiting rather than retrying."""
+    if isinstance(outcome, RetryAfter):
+        return f"{outcome.reason}; check its address, and that this host can reach it"
+    return outcome.reason if isinstance(outcome, Refused) else None
+
+
+class Sink(Protocol):
+    name: str
+    """Names its place in the outbox: the same on every worker and in every release."""
+
+    async def send(self, change: Change) -> Outcome:
+        """Try once, within a timeout. Reasons are logged and stored, so they hold no secret."""
+
+
+@runtime_checkable
+class Checkable(Protocol):
+    """A sink that can be tried without an alert."""
+
+    async def check(self) -> str | None:
+        """What is wrong, if anything."""
+
+
+@runtime_checkable
+class Maintained(Protocol):
+    """A sink with work of its own between changes."""
+
+    async def maintain(self) -> None:
+        """Runs until cancelled, on the one worker that has the sink's turn."""
+
+
+@runtime_checkable
+class Firing(Protocol):
+    """A sink whose alerts go on notifying people until they are ended."""
+
+    def heed(self, silences: Sequence[Silence]) -> None:
+        """Takes the silences that are now in force."""
+
+    async def fire_briefly(self, change: Change) -> Outcome:
+        """Sends an alert that ends by itself."""
+
+
+@runtime_checkable
+class Chat(Sink, Protocol):
+    """A sink that people read: it takes only some changes, and a storm of them as one."""
+
+    def serves(self, job: str) -> bool: ...
+
+    async def wants(self, change: Change) -> bool: ...
+
+    async def send_digest(self, changes: Sequence[Change]) -> Outcome:
+        """Like `send`, for the latest changes of several incidents."""
+
+    async def amend(self, change: Change) -> Outcome:
+        """Quietly corrects what was said of an incident before a digest took it in."""

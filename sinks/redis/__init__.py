@@ -1,0 +1,1 @@
+"""All that rankwatch keeps in Redis."""

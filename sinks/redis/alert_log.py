@@ -1,0 +1,84 @@
+"""What became of the latest alerts: the record that shadow mode leaves in place of messages."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+from redis.asyncio import Redis
+
+from rankwatch.incidents import Change
+from rankwatch.settings import Settings
+from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis.connection import service_errors
+
+MAX_RECORDS = 1000
+
+_SUMMARY_CHARS = 1000
+_ERRORS_KEPT_MS = 86_400_000
+
+Fate = Literal["sent", "shadow", "silenced", "failed"]
+
+
+class AlertRecord(msgspec.Struct, kw_only=True):
+    """One change of one incident, at one sink."""
+
+    sink: str
+    job: str
+    incident: str
+    event: str
+    at_ns: int
+    summary: str
+    outcome: str
+    """`sent`, `shadow`, `silenced` or `failed`."""
+    severity: str
+    v: int = layout.VERSION
+
+
+async def recent_alerts(client: Redis, settings: Settings, limit: int = 50) -> list[AlertRecord]:
+    """Newest first."""
+    if limit <= 0:
+        return []
+    key = layout.Keys(settings).alert_log
+    with service_errors(client):
+        rows: Any = await client.lrange(key, 0, min(limit, MAX_RECORDS) - 1)
+    records = [layout.decode(row, AlertRecord, key) for row in rows]
+    layout.check_version(b"%d" % max((record.v for record in records), default=0), key)
+    return records
+
+
+class AlertLog:
+    """The writing side, for one sink. Raises ServiceError while Redis is unreachable."""
+
+    def __init__(self, client: Redis, settings: Settings, sink: str) -> None:
+        self._client = client
+        self._keys = layout.Keys(settings)
+        self._sink = sink
+
+    async def record(self, fates: Sequence[tuple[Change, Fate]]) -> None:
+        records = [
+            AlertRecord(
+                sink=self._sink,
+                job=change.incident.job,
+                incident=change.incident.id,
+                event=change.event,
+                at_ns=time.time_ns(),
+                summary=change.incident.summary[:_SUMMARY_CHARS],
+                outcome=outcome,
+                severity=change.incident.severity,
+            )
+            for change, outcome in fates[-MAX_RECORDS:]
+        ]
+        await self._push(self._keys.alert_log, records, MAX_RECORDS, self._keys.retention_ms)
+
+    async def record_errors(self, errors: Sequence[layout.DeliveryError]) -> None:
+        kept_ms = min(self._keys.retention_ms, _ERRORS_KEPT_MS)
+        await self._push(self._keys.delivery_errors, errors, layout.MAX_DELIVERY_ERRORS, kept_ms)
+
+    async def _push(self, key: str, rows: Sequence[object], most: int, kept_ms: int) -> None:
+        with service_errors(self._client):
+            async with self._client.pipeline() as pipe:
+                pipe.lpush(key, *map(layout.encode, rows))
+                pipe.ltrim(key, 0, most - 1)
+                pipe.pexpire(key, kept_ms)
+                await pipe.execute()

@@ -1,0 +1,1 @@
+"""The second stage: windows in, incidents out."""

@@ -1,0 +1,1 @@
+"""What is known of one run of a job, and of the restarts between its runs."""

@@ -1,0 +1,153 @@
+"""Sorts the processes of one source of a job into attempts.
+
+No launcher gives a reliable attempt number, so a restart is told by a second process for a rank,
+or by another world size. Start times are compared across hosts here, but never for blame.
+"""
+
+import msgspec
+
+from rankwatch.limits import MAX_WORLD
+from rankwatch.rules import Rules
+from rankwatch.streams.detect.attempt.attempt import Attempt
+from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.units import SECOND, to_ns
+from rankwatch.windows import Window, Windows
+
+_CLOCK_SLACK_NS = 5 * SECOND
+_MIN_PAST_KEPT = 4096
+_STEPS_OF_A_RUN = 200
+_STEPS_OF_A_SLOW_RUN = 32
+_STEPS_FURTHER = 8
+"""A failure that repeats comes a few steps sooner or later each time."""
+
+
+class Lineage(msgspec.Struct):
+    attempt: Attempt = msgspec.field(default_factory=Attempt)
+    previous: Attempt | None = None
+    """The attempt before, until it has been judged one last time."""
+    first_start_ns: int | None = None
+    """When the current attempt's earliest process began."""
+    past: dict[str, int] = {}
+    """Closed spans of each process of earlier attempts."""
+    forgotten_spans: int = 0
+    best_step: int = -1
+    barren: int = 0
+    """Attempts in a row, before this one, that ended badly and got no further."""
+    failures: int = 0
+    """Those, and the attempt before them if it failed after making progress."""
+    died: int = 0
+    """How many of the last attempts in a row ended with a rank's failure."""
+
+    @property
+    def spans(self) -> int:
+        current = sum(rank.window.spans for rank in self.attempt.processes())
+        return current + sum(self.past.values()) + self.forgotten_spans
+
+    def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
+        meta = window.meta
+        attempt = self.attempt
+        rank = attempt.unranked.get(meta.process) if meta.rank is None else None
+        if meta.rank is not None:
+            rank = attempt.ranks.get(meta.rank)
+        if rank is None or (rank.window.meta != meta and rank.window.meta.process != meta.process):
+            if meta.process in self.past or self._is_past(window, rank):
+                self._retire(window)
+                return
+            rank = self._admit(window, message, rank, now_ns, rules)
+        self.attempt.update(rank, window, message, now_ns)
+
+    def has_progressed(self, rules: Rules) -> bool:
+        """Whether this attempt got further than any before it, or has run for a good while."""
+        if not self.attempt.pace.started:
+            return False
+        lifetime_ns = max(
+            rank.window.progress_ns - rank.window.meta.ts for rank in self.attempt.processes()
+        )
+        lasted = lifetime_ns >= to_ns(rules.restart_progress_s)
+        further = self._step() > self.best_step + _STEPS_FURTHER
+        # Step numbers may start from 0 in every attempt, so a long run counts too.
+        return further or self.attempt.pace.steps > (
+            _STEPS_OF_A_SLOW_RUN if lasted else _STEPS_OF_A_RUN
+        )
+
+    def retire_all(self) -> None:
+        for rank in self.attempt.processes():
+            self._retire(rank.window)
+        self.attempt, self.first_start_ns = Attempt(self.attempt.number), None
+
+    def _step(self) -> int:
+        windows = (rank.window for rank in self.attempt.processes())
+        return max((w.repeats if w.step is None else w.step for w in windows), default=-1)
+
+    def _is_past(self, window: Window, holder: Rank | None) -> bool:
+        """Whether a process that we hear of only now belongs to an earlier attempt."""
+        if holder is not None:
+            return window.meta.ts < holder.window.meta.ts
+        if self.first_start_ns is None or window.meta.rank is None:
+            return False
+        if self._resized(window):
+            return window.meta.ts < self.first_start_ns
+        over = window.exit is not None or window.now_ns - window.last_ns > _CLOCK_SLACK_NS
+        ended_before = window.last_ns < self.first_start_ns - _CLOCK_SLACK_NS
+        return self.attempt.number > 0 and over and ended_before
+
+    def _resized(self, window: Window) -> bool:
+        return None not in (self.attempt.world, window.meta.world) and (
+            self.attempt.world != window.meta.world
+        )
+
+    def _admit(
+        self, window: Window, message: Windows, holder: Rank | None, now_ns: int, rules: Rules
+    ) -> Rank:
+        meta = window.meta
+        provisional = holder is None or (holder.carried and not holder.calls_done)
+        if self._resized(window) or not provisional:
+            self._restart(window, holder, rules)
+        elif holder is not None:
+            self._retire(holder.window)
+        attempt = self.attempt
+        rank = Rank(window, message.host, message.origin, message.partition, now_ns)
+        if meta.rank is not None:
+            attempt.ranks[meta.rank] = rank
+        elif len(attempt.unranked) < MAX_WORLD:
+            attempt.unranked[meta.process] = rank
+        attempt.world, attempt.joined_ns = meta.world or attempt.world, now_ns
+        attempt.number = max(attempt.number, meta.attempt or 0)
+        self.first_start_ns = min(meta.ts, self.first_start_ns or meta.ts)
+        return rank
+
+    def _restart(self, window: Window, holder: Rank | None, rules: Rules) -> None:
+        old = self.attempt
+        ended_ns = holder.window.last_ns if holder else window.meta.ts
+        others = {key: rank for key, rank in old.ranks.items() if rank is not holder}
+        alive = {
+            key: rank
+            for key, rank in others.items()
+            if rank.window.exit is None and rank.window.meta.world == window.meta.world
+        }
+        younger = {key for key, rank in alive.items() if rank.window.meta.ts > ended_ns}
+        if holder and others and len(younger) == len(others):
+            self._retire(holder.window)  # It was the stranger, left over from an earlier attempt.
+            return
+        asked = any(rank.leaving_ns or rank.window.exit for rank in old.processes())
+        failed = any(rank.failed for rank in old.processes())
+        ended_well = not (failed or old.stalled) and (asked or old.pace.started)
+        self.barren = 0 if ended_well or self.has_progressed(rules) else self.barren + 1
+        self.failures = 0 if ended_well else self.failures + 1 if self.barren else 1
+        self.died = self.died + 1 if failed else 0
+        self.best_step = max(self.best_step, self._step())
+        self.previous, self.attempt = old, Attempt(old.number + 1)
+        self.first_start_ns = None
+        # Those that have yet to complete a call may be waiting for this very process.
+        for key, rank in alive.items():
+            if key in younger or not rank.calls_done:
+                rank.carried = key not in younger
+                self.attempt.ranks[key] = old.ranks.pop(key)
+        for rank in old.processes():
+            self._retire(rank.window)
+
+    def _retire(self, window: Window) -> None:
+        process = window.meta.process
+        self.past[process] = max(window.spans, self.past.get(process, 0))
+        if len(self.past) > max(_MIN_PAST_KEPT, 8 * (window.meta.world or 0)):
+            self.forgotten_spans += self.past.pop(next(iter(self.past)))

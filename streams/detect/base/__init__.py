@@ -1,0 +1,1 @@
+"""What every detector uses: ranks, groups and findings."""

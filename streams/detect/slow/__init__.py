@@ -1,0 +1,1 @@
+"""Detectors of a job that runs, but too slowly."""

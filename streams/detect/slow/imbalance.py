@@ -1,0 +1,125 @@
+"""Imbalance: the work is shared unevenly by design or by its data. No machine is at fault."""
+
+from collections.abc import Iterator
+from statistics import median_low
+
+import msgspec
+
+from rankwatch.ranks import name_ranks
+from rankwatch.rules import Rules
+from rankwatch.streams.detect.base.finding import Finding, agree
+from rankwatch.streams.detect.slow.steps import Row
+from rankwatch.units import SECOND, duration
+
+_OPENS_AT, _CLOSES_AT, _FULL = 20, 0, 40
+
+
+class _Tally(msgspec.Struct):
+    """Rises with each uneven step, and falls faster with each even one."""
+
+    score: int = 0
+    active: bool = False
+    age_ns: int = 0
+    lost_ns: int = 0
+    longest_ns: int = 0
+    typical_ns: int = 0
+
+    def add(self, wall_ns: int, uneven: tuple[int, int] | None) -> None:
+        self.score = min(max(self.score + (1 if uneven else -2), 0), _FULL)
+        self.active = self.score > _CLOSES_AT if self.active else self.score >= _OPENS_AT
+        self.age_ns = self.age_ns + wall_ns if self.score else 0
+        self.lost_ns = self.lost_ns if self.score else 0
+        if uneven:
+            self.longest_ns, self.typical_ns = uneven
+            self.lost_ns += self.longest_ns - self.typical_ns
+
+
+class Imbalance(msgspec.Struct):
+    stage: _Tally = msgspec.field(default_factory=_Tally)
+    rotating: _Tally = msgspec.field(default_factory=_Tally)
+    heavy: list[int] = []
+    heavy_roles: list[str] = []
+    slowest: list[int] = []
+    """The rank that was furthest behind its role in each recent uneven step."""
+
+    def observe(self, row: Row, rules: Rules) -> None:
+        enough_ns = rules.imbalance_cost * row.wall_ns
+        self.stage.add(row.wall_ns, self._heavy_stage(row, enough_ns))
+        self.rotating.add(row.wall_ns, self._laggard(row, enough_ns))
+
+    def _heavy_stage(self, row: Row, enough_ns: float) -> tuple[int, int] | None:
+        stages = [role for role in row.roles if role.in_pipeline]
+        if len(stages) < 2:
+            return None
+        # The odd ranks whose records were lost in this step form small roles of their own.
+        largest = max(len(role.ranks) for role in stages)
+        stages = [role for role in stages if 2 * len(role.ranks) > largest]
+        longest_ns = max(role.typical_own_ns for role in stages)
+        typical_ns = median_low([role.typical_own_ns for role in stages])
+        if longest_ns - typical_ns < enough_ns:
+            return None
+        heavy = [role for role in stages if longest_ns - role.typical_own_ns < enough_ns / 2]
+        keys = sorted(role.key for role in heavy)
+        ranks = [number for role in heavy for number in role.ranks]
+        if keys != self.heavy_roles and self.stage.score:
+            return None
+        if keys != self.heavy_roles or len(ranks) >= len(self.heavy):
+            self.heavy, self.heavy_roles = ranks, keys
+        return longest_ns, typical_ns
+
+    def _laggard(self, row: Row, enough_ns: float) -> tuple[int, int] | None:
+        role = max(row.roles, key=lambda role: max(role.own) - role.typical_own_ns, default=None)
+        if role is None or (longest_ns := max(role.own)) - role.typical_own_ns < enough_ns:
+            return None
+        self.slowest = [*self.slowest[-19:], role.ranks[role.own.index(longest_ns)]]
+        if self.slowest.count(self.slowest[-1]) > 14:
+            return None  # Always the same rank: a straggler, or a rank with slack.
+        return longest_ns, role.typical_own_ns
+
+    def findings(self, world: int) -> Iterator[Finding]:
+        if self.stage.active:
+            count = len(self.heavy)
+            yield _finding(
+                "stage",
+                self.stage,
+                sorted(self.heavy),
+                world - count,
+                f"The pipeline stage of {name_ranks(self.heavy)} always has the most work.",
+                f"{agree(count, 'Its rank spends', 'Its ranks spend')} {{}} a step outside "
+                "communication, and the other stages' {}.",
+                "Move layers off this stage. No machine is at fault.",
+            )
+        if self.rotating.active:
+            yield _finding(
+                "rotating",
+                self.rotating,
+                [],
+                world - 1,
+                "The slowest rank changes from step to step, and the others wait for it.",
+                "The slowest rank spends {} a step outside communication, and its peers {}.",
+                "Even out the batches, say by packing sequences. No machine is at fault.",
+            )
+
+
+def _finding(
+    cause: str,
+    tally: _Tally,
+    culprits: list[int],
+    idle: int,
+    summary: str,
+    comparison: str,
+    advice: str,
+) -> Finding:
+    return Finding(
+        slot=f"imbalance/{cause}",
+        kind="imbalance",
+        cause=cause,
+        severity="info",
+        culprits=culprits,
+        hosts=[],
+        age_ns=tally.age_ns,
+        gpu_seconds_lost=idle * tally.lost_ns / SECOND,
+        summary=summary,
+        evidence=[comparison.format(duration(tally.longest_ns), duration(tally.typical_ns))],
+        advice=advice,
+    )

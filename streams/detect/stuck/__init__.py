@@ -1,0 +1,1 @@
+"""Detectors of a job that stands still or has died."""

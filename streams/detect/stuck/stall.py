@@ -1,0 +1,40 @@
+"""The ranks that have waited too long, and the graph of what they wait for."""
+
+from dataclasses import dataclass
+
+from rankwatch.streams.detect.attempt.view import Scene, Sight
+from rankwatch.streams.detect.stuck.wait_graph import WaitGraph
+from rankwatch.units import SECOND
+
+
+@dataclass(slots=True)
+class Stall:
+    scene: Scene
+    graph: WaitGraph
+    waiters: list[int]
+    """The live ranks that are in a call or an opaque span, however briefly."""
+    wait_ns: int
+    """The longest of their waits, on that rank's own clock."""
+
+    def others_than(self, culprits: list[int]) -> list[int]:
+        return sorted(set(self.waiters).difference(culprits))
+
+    @property
+    def gpu_seconds_lost(self) -> float:
+        return self.scene.attempt.size * self.wait_ns / SECOND if self.scene.wait_is_stated else 0
+
+
+def find_stall(scene: Scene, at_least_ns: int) -> Stall | None:
+    """None unless some live rank has been in one call for `at_least_ns`."""
+    if scene.longest_quiet_ns < at_least_ns:
+        return None
+    ranks = scene.ranks
+    waiters = [n for n in scene.seen[Sight.ALIVE] if ranks[n].window.calls or ranks[n].opaque]
+    stalled = [number for number in waiters if ranks[number].window.quiet_ns >= at_least_ns]
+    if not stalled:
+        return None
+    # Longest wait first, so that a root is reported with the call that it missed first.
+    graph = WaitGraph(scene, sorted(stalled, key=lambda number: -ranks[number].window.quiet_ns))
+    waiters = [number for number in waiters if graph.position(number) or ranks[number].opaque]
+    wait_ns = max((ranks[number].window.quiet_ns for number in waiters), default=0)
+    return Stall(scene, graph, waiters, wait_ns) if wait_ns >= at_least_ns else None

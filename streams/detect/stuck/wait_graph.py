@@ -1,0 +1,234 @@
+"""The wait-for graph: who is in which call, and which ranks each call lacks.
+
+Its nodes are calls, not ranks, so its size grows with a group's members and not with their square.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rankwatch.incidents import Wait
+from rankwatch.streams.detect.attempt.view import Scene, Sight
+from rankwatch.windows import OPPOSITE, Lane, OpenCall
+
+_MAX_CALLS_PER_GROUP = 16
+_MAX_CHAIN = 12
+_SAMPLE, _LARGE_SAMPLE = 8, 256
+_FEW_LANES = 8
+"""So many are searched faster than they are indexed."""
+_OPAQUE_TO_US = frozenset({Sight.SILENT, Sight.BEHIND, Sight.OFF, Sight.ABSENT})
+
+_Key = tuple[str, int, int, int]
+"""A group's digest and a sequence number, with the sender and receiver or twice -1."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    label: str
+    op: str
+    seq: int
+    collective: bool
+    members: list[int]
+    """Empty if the group was never declared."""
+    missing: list[int] = field(default_factory=list)
+    """The members that have not arrived."""
+    finished: list[int] = field(default_factory=list)
+    """The members that have completed it."""
+    waiters: list[int] = field(default_factory=list)
+    counters: dict[int, Lane] = field(default_factory=dict)
+    """The other members' lanes for this sequence, where they have one."""
+
+    def behind_by(self, member: int) -> int:
+        """How many earlier calls of this sequence a missing member has no record of."""
+        return self.seq - (self.counters[member].entered if member in self.counters else 0)
+
+    def ahead_by(self) -> int:
+        """How many calls, from this one on, the members that finished it have completed."""
+        return max((self.counters[member].done for member in self.finished), default=0) - self.seq
+
+
+class WaitGraph:
+    """All that the ranks in `starts` wait for, directly or through others."""
+
+    def __init__(self, scene: Scene, starts: Iterable[int]) -> None:
+        self._scene = scene
+        self._lanes: dict[int, dict[tuple[str, str, int | None], Lane]] = {}
+        self._positions: dict[int, list[OpenCall]] = {}
+        self._per_group: dict[str, int] = {}
+        self._calls: dict[_Key, Call] = {}
+        self._queue: deque[Call] = deque()
+        self.blocked: dict[int, list[Call]] = {}
+        """The calls that each rank reached is in."""
+        self.roots: dict[int, Call] = {}
+        """Ranks that are missing from a call and wait for nobody, each with that call."""
+        for number in starts:
+            self._enter(number)
+        while self._queue:
+            self._follow(self._queue.popleft())
+
+    @property
+    def calls(self) -> Iterable[Call]:
+        return self._calls.values()
+
+    @property
+    def full_calls(self) -> list[Call]:
+        """Calls that every member has entered, and that still hold some of them."""
+        return [call for call in self.calls if call.members and not call.missing]
+
+    def position(self, number: int) -> list[OpenCall]:
+        """The calls that a rank may be blocked in."""
+        if number not in self._positions:
+            self._positions[number] = self._locate(number)
+        return self._positions[number]
+
+    def is_only_in_background(self, number: int) -> bool:
+        """Whether its open calls were all overtaken, so that it may not be waiting at all."""
+        return all(call.passed for call in self.position(number))
+
+    def gone_ahead_of(self, number: int) -> set[int]:
+        """Ranks that have completed a call which this rank's window shows as open."""
+        return {
+            member
+            for call in self._scene.ranks[number].window.calls
+            for member, theirs in self._partners(number, call, _LARGE_SAMPLE)
+            if theirs.done > (call.begin.seq or 0)
+        }
+
+    def lane(self, number: int, op: str, name: str, peer: int | None = None) -> Lane | None:
+        rank = self._scene.ranks.get(number)
+        lanes = rank.window.lanes if rank else []
+        if len(lanes) <= _FEW_LANES:
+            for lane in lanes:
+                if lane.name == name and lane.peer == peer and lane.op == op:
+                    return lane
+            return None
+        if number not in self._lanes:
+            self._lanes[number] = {(lane.op, lane.name, lane.peer): lane for lane in lanes}
+        return self._lanes[number].get((op, name, peer))
+
+    def chain(self, targets: Iterable[int]) -> list[Wait]:
+        """The waits that lead to `targets`, outermost first."""
+        by_missing: dict[int, list[Call]] = {}
+        for call in self.calls:
+            for number in call.missing:
+                by_missing.setdefault(number, []).append(call)
+        links: list[Wait] = []
+        seen: set[Call] = set()
+        queue = deque(targets)
+        reached = set(queue)
+        while queue and len(links) < _MAX_CHAIN:
+            for call in by_missing.get(queue.popleft(), ()):
+                if call not in seen:
+                    seen.add(call)
+                    links.append(Wait(sorted(call.waiters), call.label, call.missing))
+                    queue.extend(number for number in call.waiters if number not in reached)
+                    reached.update(call.waiters)
+        return links[:_MAX_CHAIN][::-1]
+
+    def _locate(self, number: int) -> list[OpenCall]:
+        window = self._scene.ranks[number].window
+        # A rank that went on past a call that is over for its partners has lost that call's end.
+        calls = [c for c in window.calls if not c.passed or self._ahead_by(number, c) <= 0]
+        if not window.enqueues:
+            return calls
+        # The device runs calls in order, so only the oldest is under way, or the oldest run of
+        # sends and receives, which may have been issued as one batch.
+        if len(calls) > 1 and self._ahead_by(number, calls[0]) == 1:
+            del calls[0]  # The others have left it, so most likely only its end is lost.
+        if calls and window.reached is not None and calls[0].begin.id > window.reached:
+            return []
+        batch = next((i for i, call in enumerate(calls) if call.begin.cat == "coll"), len(calls))
+        return calls[: batch or 1]
+
+    def _ahead_by(self, number: int, call: OpenCall) -> int:
+        """How many calls, from this one on, a sample of its other members has completed."""
+        done = (theirs.done for _, theirs in self._partners(number, call, _SAMPLE))
+        return max(done, default=0) - (call.begin.seq or 0)
+
+    def _partners(self, number: int, call: OpenCall, most: int) -> list[tuple[int, Lane]]:
+        """About `most` of the other members of a rank's call, each with its lane."""
+        lane = self._scene.ranks[number].window.lanes[call.lane]
+        if lane.peer is not None:
+            others = [(lane.peer, self.lane(lane.peer, OPPOSITE[lane.op], lane.name, number))]
+        else:
+            members = self._members(lane, number)[1]
+            sample = members[:: len(members) // most + 1]
+            others = [(n, self.lane(n, "coll", lane.name)) for n in sample if n != number]
+        return [(member, theirs) for member, theirs in others if theirs]
+
+    def _members(self, lane: Lane, number: int) -> tuple[str, list[int]]:
+        groups = self._scene.attempt.groups
+        digest = groups.find(lane, number)
+        return (digest, groups.by_digest[digest].members) if digest else (lane.name, [])
+
+    def _enter(self, number: int) -> None:
+        if number in self.blocked:
+            return
+        calls = self.blocked[number] = []
+        for open_call in self.position(number):
+            if call := self._call(number, open_call):
+                call.waiters.append(number)
+                calls.append(call)
+
+    def _call(self, number: int, open_call: OpenCall) -> Call | None:
+        lane = self._scene.ranks[number].window.lanes[open_call.lane]
+        name, seq = open_call.begin.name, open_call.begin.seq or 0
+        if lane.peer is None:
+            digest, members = self._members(lane, number)
+            key = (digest, seq, -1, -1)
+        else:
+            members = [number, lane.peer] if lane.op == "send" else [lane.peer, number]
+            key = (lane.name, seq, members[0], members[1])
+        if key in self._calls:
+            return self._calls[key]
+        if lane.peer is None:
+            self._per_group[key[0]] = self._per_group.get(key[0], 0) + 1
+            if self._per_group[key[0]] > _MAX_CALLS_PER_GROUP:
+                return None
+        call = Call(describe(lane, name, seq), name, seq, lane.peer is None, members)
+        for member in members:
+            if member != number:
+                self._sort_member(call, member, lane, number)
+        self._calls[key] = call
+        self._queue.append(call)
+        return call
+
+    def _sort_member(self, call: Call, member: int, lane: Lane, waiter: int) -> None:
+        if lane.peer is None:
+            theirs = self.lane(member, "coll", lane.name)
+        else:
+            theirs = self.lane(member, OPPOSITE[lane.op], lane.name, waiter)
+        if theirs is not None:
+            call.counters[member] = theirs
+        if theirs is None or theirs.entered <= call.seq:
+            call.missing.append(member)
+        elif theirs.done > call.seq:
+            call.finished.append(member)
+        elif (window := self._scene.ranks[member].window).enqueues and not any(
+            window.lanes[at.lane] is theirs and (at.begin.seq or 0) >= call.seq
+            for at in self.position(member)
+        ):
+            call.missing.append(member)  # It has enqueued the call, and its device is not there.
+
+    def _follow(self, call: Call) -> None:
+        absent = set(call.missing)
+        finished = set(call.finished)
+        for member in call.members:
+            sight = self._scene.sight(member)
+            if member in absent:
+                opaque = sight in _OPAQUE_TO_US or sight is Sight.UNRESPONSIVE
+                if opaque or not self.position(member):
+                    # A collective says more about where the rank should be than a send does.
+                    if call.collective > self.roots.setdefault(member, call).collective:
+                        self.roots[member] = call
+                else:
+                    self._enter(member)
+            elif member not in finished and sight is Sight.ALIVE:
+                self._enter(member)
+
+
+def describe(lane: Lane, name: str, seq: int) -> str:
+    """`all_reduce #137 of group world`, or `recv #4 from rank 2`."""
+    if lane.peer is None:
+        return f"{name} #{seq} of group {lane.name}"
+    return f"{name} #{seq} {'to' if lane.op == 'send' else 'from'} rank {lane.peer}"
