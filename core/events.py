@@ -32,6 +32,9 @@ times: records carry no times of their own.
 UNKNOWN_CALL = "collective"
 """The name of a collective whose operation the source does not tell. It matches any."""
 
+UNKNOWN_SIGNAL = "unknown"
+"""The process died without running its exit handlers, and the signal could not be learned."""
+
 
 class _Event(msgspec.Struct, tag_field="ev", omit_defaults=True, gc=False):
     ts: Count
@@ -56,6 +59,8 @@ class Meta(_Event, tag="meta"):
     gaps: tuple[Gap, ...] = ()
     enqueues: bool = False
     """Calls are enqueued, and the device runs them in order. `dur_ns` on an end implies it."""
+    launch: Name | None = None
+    """Equal for ranks that were started together. It tells apart live jobs that share a name."""
 
     @property
     def process(self) -> str:
@@ -127,6 +132,7 @@ class Exit(_Event, tag="exit"):
 
     code: Int64 | None = None
     signal: Int64 | Name | None = None
+    """A number, a name, or `UNKNOWN_SIGNAL`."""
 
 
 class Off(_Event, tag="off"):
@@ -155,6 +161,7 @@ class Note(_Event, tag="note"):
 
     kind: Name
     """`stack`: where the process is. `network`: its host's own network hardware has failed.
+    `oom`: the kernel killed it for lack of memory; the text has the figures.
     `error`: any other message worth showing with an incident."""
     text: str
     detail: list[str] = []
