@@ -16,7 +16,7 @@ from kafka import KafkaConsumer, TopicPartition
 from benchmarks.floor import floor_beside
 from benchmarks.harness import Backlog, Bench, Figure, Lap, cpu_s, growth, peak_mb, proc_number
 from lab.cluster import Cluster
-from lab.processes import Process, wait_until
+from lab.processes import ChildProcess, wait_until
 from rankwatch.producers.kafka.client import ensure_topics
 from scripts.localservices import free_port
 
@@ -35,7 +35,7 @@ action(type="omkafka" broker="{kafka}" topic="{topic}" template="line" partition
 """
 
 
-def ship(cluster: Cluster, backlog: Backlog) -> tuple[Process, Lap]:
+def ship(cluster: Cluster, backlog: Backlog) -> tuple[ChildProcess, Lap]:
     """Start a tailer, and return once it has sent the backlog. It goes on running."""
     traces = cluster.cwd / "traces"
     traces.mkdir()
@@ -121,7 +121,7 @@ def _ship_with_rsyslog(program: str, codec: str, cluster: Cluster, backlog: Back
     )
     partitions = [TopicPartition(topic, number) for number in range(settings.partitions)]
     consumer = KafkaConsumer(bootstrap_servers=settings.kafka)
-    rsyslog = Process([program, "-n", "-f", config, "-i", work / "pid"], work / "rsyslog")
+    rsyslog = ChildProcess([program, "-n", "-f", config, "-i", work / "pid"], work / "rsyslog")
     try:
         before_s = _once_idle(rsyslog)
         with floor_beside(rsyslog.pid, backlog.folder) as floor:
@@ -150,7 +150,7 @@ def _link(backlog: Backlog, folder: Path) -> None:
         os.link(path, folder / path.name)
 
 
-def _once_idle(process: Process) -> float:
+def _once_idle(process: ChildProcess) -> float:
     """Waits until it has all but stopped working, and returns its CPU time."""
     readings = [cpu_s(process.pid)]
 

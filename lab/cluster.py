@@ -9,7 +9,7 @@ import sys
 import orjson
 from kafka.partitioner import murmur2
 
-from lab.processes import Process, wait_until
+from lab.processes import ChildProcess, wait_until
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.queries import Queries
@@ -42,7 +42,7 @@ class Cluster:
 
     def start(self, *arguments, env=None):
         stem = self._folder / f"{next(self._numbers)}-{arguments[0]}"
-        process = Process([*RANKWATCH, *arguments], stem, self._env | (env or {}), self.cwd)
+        process = ChildProcess([*RANKWATCH, *arguments], stem, self._env | (env or {}), self.cwd)
         self._processes.append(process)
         return process
 

@@ -22,7 +22,7 @@ def wait_until(fn, timeout=60, what="the condition"):
     return result
 
 
-class Process(subprocess.Popen):
+class ChildProcess(subprocess.Popen):
     """A child in a process group of its own, with its output in files."""
 
     def __init__(self, command, stem, env=None, cwd=None):
@@ -68,7 +68,7 @@ def spawn(tmp_path_factory):
     started = []
 
     def start(*args, env=None, cwd=None, program=(sys.executable, "-m", "rankwatch")):
-        started.append(Process([*program, *args], folder / str(len(started)), env, cwd))
+        started.append(ChildProcess([*program, *args], folder / str(len(started)), env, cwd))
         return started[-1]
 
     yield start

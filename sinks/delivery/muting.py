@@ -7,7 +7,7 @@ from redis.asyncio import Redis
 
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
-from rankwatch.sinks.redis.ledger import Ledger
+from rankwatch.sinks.redis.incident_map import IncidentMap
 from rankwatch.sinks.redis.silences import Silence
 
 Mute = Literal["silenced", "shadow"]
@@ -31,7 +31,7 @@ def merge(earlier: Change, later: Change) -> Change:
 
 class Gate:
     def __init__(self, client: Redis, settings: Settings, sink: str) -> None:
-        self._held = Ledger(client, settings, sink, "held", Held)
+        self._held = IncidentMap(client, settings, sink, "held", Held)
         self._shadow = settings.shadow
         self._silences: list[Silence] = []
         self._may_be_due = True

@@ -24,7 +24,7 @@ from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import service_errors
-from rankwatch.sinks.redis.ledger import Ledger
+from rankwatch.sinks.redis.incident_map import IncidentMap
 from rankwatch.sinks.redis.orphans import unwatched
 from rankwatch.sinks.redis.queries import ENDED_STATES, Queries
 from rankwatch.sinks.redis.store import RedisStore
@@ -39,7 +39,7 @@ DELIVER_S = 11.0
 """Longer than a storm holds a message back."""
 
 _REDIS_S = 1.5
-_LEDGERS = ("threads", "held")
+_MAP_NAMES = ("threads", "held")
 _UNWATCHED_JOB = "rankwatch stopped watching this job, which may still be in trouble."
 
 
@@ -47,7 +47,7 @@ class _Note(msgspec.Struct):
     changes: list[Change]
     """The last of each open incident."""
     memories: list[tuple[str, str, str, Any]]
-    """What the sinks know of them: sink, ledger, incident and entry."""
+    """What the sinks know of them: sink, map name, incident and entry."""
     written_ns: int
     v: int = layout.VERSION
 
@@ -70,10 +70,10 @@ class Handover:
         self._key = self._keys.watch_stem + _input_digest(paths, settings)
         self._run = uuid.uuid4().hex
         self._open: dict[str, Change] = {}
-        self._ledgers: dict[tuple[str, str], Ledger[Any]] = {
-            (sink, name): Ledger(private, settings, sink, name, dict)
+        self._maps: dict[tuple[str, str], IncidentMap[Any]] = {
+            (sink, name): IncidentMap(private, settings, sink, name, dict)
             for sink in sinks
-            for name in _LEDGERS
+            for name in _MAP_NAMES
         }
 
     def follow(self, changes: Sequence[Change]) -> None:
@@ -120,9 +120,9 @@ class Handover:
             return
         memories = [
             (sink, name, change.incident.id, entry)
-            for (sink, name), ledger in self._ledgers.items()
+            for (sink, name), incident_map in self._maps.items()
             for change in changes
-            if (entry := await ledger.get(change.incident.id))
+            if (entry := await incident_map.get(change.incident.id))
         ]
         # An ended incident shows no waiting ranks, and there may be thousands.
         slim = [replace(c, incident=replace(c.incident, waiting=[], chain=[])) for c in changes]
@@ -153,8 +153,8 @@ class Handover:
         if note.v > layout.VERSION:
             return
         for sink, name, incident, entry in note.memories:
-            if ledger := self._ledgers.get((sink, name)):
-                await ledger.put(incident, entry)
+            if incident_map := self._maps.get((sink, name)):
+                await incident_map.put(incident, entry)
         await self._queue_ends(note.changes, note.written_ns)
         await self._show_ends(note.changes, note.written_ns)
         if await self._delivered():

@@ -10,7 +10,7 @@ from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis import layout
-from rankwatch.sinks.redis.ledger import Ledger
+from rankwatch.sinks.redis.incident_map import IncidentMap
 
 
 class _Blame(msgspec.Struct):
@@ -21,7 +21,7 @@ class _Blame(msgspec.Struct):
 
 class Blames:
     def __init__(self, client: Redis, settings: Settings, sink: str) -> None:
-        self._told = Ledger(client, settings, sink, "blames", _Blame)
+        self._told = IncidentMap(client, settings, sink, "blames", _Blame)
 
     async def is_news(self, incident: Incident) -> bool:
         """Whether it points to other machines than before, or to a rank for the first time."""

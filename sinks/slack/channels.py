@@ -10,7 +10,7 @@ from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks.delivery.sink import Chat, Outcome, Refused, Sent, problem_in
-from rankwatch.sinks.redis.ledger import Ledger
+from rankwatch.sinks.redis.incident_map import IncidentMap
 from rankwatch.sinks.slack import message
 from rankwatch.sinks.slack.blames import Blames
 from rankwatch.sinks.slack.blocks import Payload
@@ -78,7 +78,7 @@ class SlackBot:
         self._route = route
         self._public_url = settings.public_url
         self._api = WebApi(bot_token(settings), settings.slack_api_url)
-        self._threads = Ledger(client, settings, route.name, "threads", Thread)
+        self._threads = IncidentMap(client, settings, route.name, "threads", Thread)
         self._blames = Blames(client, settings, route.name)
         self._unsaved: tuple[str, Thread] | None = None
 

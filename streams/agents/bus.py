@@ -11,7 +11,7 @@ Incoming = tuple[int, int, bytes | None]
 """A message's partition, offset and frame."""
 
 
-class Slot(NamedTuple):
+class PartitionId(NamedTuple):
     """One partition of a stage's input."""
 
     stage: Stage
@@ -48,16 +48,18 @@ class Bus(Protocol):
     async def send(self, message: Outgoing) -> None:
         """Return once it is acknowledged. Sends started in order arrive in order."""
 
-    async def start_offset(self, slot: Slot) -> int:
+    async def start_offset(self, partition_id: PartitionId) -> int:
         """Where delivery begins after an assignment."""
 
-    async def end_offsets(self, slots: Collection[Slot]) -> Mapping[Slot, int]:
+    async def end_offsets(
+        self, partition_ids: Collection[PartitionId]
+    ) -> Mapping[PartitionId, int]:
         """Where the partitions end now, never from a cache. One left out has no known end."""
 
-    async def rewind(self, slot: Slot, offset: int) -> bool:
+    async def rewind(self, partition_id: PartitionId, offset: int) -> bool:
         """Deliver again from `offset`, after what is already on its way. False if it cannot."""
 
-    def commit(self, slot: Slot, offset: int) -> Awaitable[None]:
+    def commit(self, partition_id: PartitionId, offset: int) -> Awaitable[None]:
         """Make `offset` the start offset."""
 
 

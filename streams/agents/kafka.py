@@ -19,7 +19,7 @@ from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import App, Incoming, Outgoing, Slot, Stage, TooLargeError
+from rankwatch.streams.agents.bus import App, Incoming, Outgoing, PartitionId, Stage, TooLargeError
 from rankwatch.streams.agents.fetching import (
     FETCH_BYTES,
     Bundle,
@@ -86,8 +86,8 @@ class KafkaBus:
             self._topics[stage], key_serializer="raw", value_serializer="raw", acks=False
         )
 
-    def slot(self, tp: TP) -> Slot:
-        return Slot("join" if tp.topic == self._topics["join"] else "detect", tp.partition)
+    def partition_id(self, tp: TP) -> PartitionId:
+        return PartitionId("join" if tp.topic == self._topics["join"] else "detect", tp.partition)
 
     def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
         message = event.message
@@ -109,38 +109,42 @@ class KafkaBus:
                 raise TooLargeError from None
             raise ServiceError(f"cannot send to Kafka: {describe(error)}") from None
 
-    async def start_offset(self, slot: Slot) -> int:
-        tp = self._tp(slot)
+    async def start_offset(self, partition_id: PartitionId) -> int:
+        tp = self._tp(partition_id)
         async with answering():
             committed = await self._in_consumer(self._consumer.committed(tp))
             first: int = (await self.probe.beginning_offsets([tp]))[tp]
             end: int = (await self.probe.end_offsets([tp]))[tp]
         return committed if committed is not None and first <= committed <= end else first
 
-    async def end_offsets(self, slots: Collection[Slot]) -> Mapping[Slot, int]:
+    async def end_offsets(
+        self, partition_ids: Collection[PartitionId]
+    ) -> Mapping[PartitionId, int]:
         async with answering():
-            ends = await self.probe.end_offsets([self._tp(slot) for slot in slots])
-        return {self.slot(tp): end for tp, end in ends.items()}
+            ends = await self.probe.end_offsets(
+                [self._tp(partition_id) for partition_id in partition_ids]
+            )
+        return {self.partition_id(tp): end for tp, end in ends.items()}
 
-    async def rewind(self, slot: Slot, offset: int) -> bool:
+    async def rewind(self, partition_id: PartitionId, offset: int) -> bool:
         async def seek() -> None:
-            self._consumer.seek(self._tp(slot), offset)
+            self._consumer.seek(self._tp(partition_id), offset)
 
         async with answering():
             await self._in_consumer(seek())
         return True
 
-    async def commit(self, slot: Slot, offset: int) -> None:
+    async def commit(self, partition_id: PartitionId, offset: int) -> None:
         # Faust's own commit crashes the app on any error, and cannot be given up in an outage.
         async with answering():
-            await self._in_consumer(self._consumer.commit({self._tp(slot): offset}))
+            await self._in_consumer(self._consumer.commit({self._tp(partition_id): offset}))
 
     def hasten(self) -> None:
         """Call it once the consumer has joined its group."""
         shorten_long_polls(self._consumer)
 
-    def _tp(self, slot: Slot) -> TopicPartition:
-        return TopicPartition(self._topics[slot.stage], slot.partition)
+    def _tp(self, partition_id: PartitionId) -> TopicPartition:
+        return TopicPartition(self._topics[partition_id.stage], partition_id.partition)
 
     @property
     def _thread(self) -> Any:
@@ -246,11 +250,17 @@ class Worker:
         if self._stopping:
             return
         self._bus.hasten()
-        slots = sorted(self._bus.slot(tp) for tp in self._app.consumer.assignment())
-        self.pipeline.assign(slots)
+        partition_ids = sorted(self._bus.partition_id(tp) for tp in self._app.consumer.assignment())
+        self.pipeline.assign(partition_ids)
         self._joined = True
-        joins = [slot.partition for slot in slots if slot.stage == "join"]
-        detects = [slot.partition for slot in slots if slot.stage == "detect"]
+        joins = [
+            partition_id.partition for partition_id in partition_ids if partition_id.stage == "join"
+        ]
+        detects = [
+            partition_id.partition
+            for partition_id in partition_ids
+            if partition_id.stage == "detect"
+        ]
         log.info("working on events partitions %s and windows partitions %s", joins, detects)
 
     async def _guard(self) -> None:
@@ -267,5 +277,5 @@ class Worker:
             return _NOT_JOINED
         for partition in self.pipeline.partitions:
             if time.monotonic() - partition.moved_at > _STILL_S:
-                return f"{partition.slot} stands still"
+                return f"{partition.id} stands still"
         return None

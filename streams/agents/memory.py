@@ -12,7 +12,7 @@ from rankwatch.batches import Batch
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import App, Incoming, Outgoing, Slot, Stage
+from rankwatch.streams.agents.bus import App, Incoming, Outgoing, PartitionId, Stage
 from rankwatch.streams.agents.pipeline import Pipeline
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.wire import BATCHES
@@ -52,18 +52,24 @@ class MemoryBus:
     async def send(self, message: Outgoing) -> None:
         await self.put("detect", message.frame)
 
-    async def start_offset(self, slot: Slot) -> int:
+    async def start_offset(self, partition_id: PartitionId) -> int:
         return 0
 
-    async def end_offsets(self, slots: Collection[Slot]) -> Mapping[Slot, int]:
+    async def end_offsets(
+        self, partition_ids: Collection[PartitionId]
+    ) -> Mapping[PartitionId, int]:
         # A reader that is behind, or stuck on a dead mount, leaves the end of the events unknown.
         known = time.monotonic() - self.read_to_end_at < _FEED_LATE_S
-        return {slot: self._sent[slot.stage] for slot in slots if known or slot.stage == "detect"}
+        return {
+            partition_id: self._sent[partition_id.stage]
+            for partition_id in partition_ids
+            if known or partition_id.stage == "detect"
+        }
 
-    async def rewind(self, slot: Slot, offset: int) -> bool:
+    async def rewind(self, partition_id: PartitionId, offset: int) -> bool:
         return False
 
-    async def commit(self, slot: Slot, offset: int) -> None:
+    async def commit(self, partition_id: PartitionId, offset: int) -> None:
         """Nothing outlives the process, so there is nothing to resume."""
 
 
@@ -96,7 +102,7 @@ class LocalAgents:
         try:
             await app.start()
             app.flow_control.resume()  # On Kafka, the first assignment does this.
-            self.pipeline.assign(Slot(stage, 0) for stage in _STAGES)
+            self.pipeline.assign(PartitionId(stage, 0) for stage in _STAGES)
             self._started.set()
             await self.pipeline.run()
         finally:

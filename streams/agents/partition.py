@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rankwatch.errors import FormatError, ServiceError, TooNewError
 from rankwatch.ports import FencedError, Lease, StateStore
-from rankwatch.streams.agents.bus import Bus, Slot
+from rankwatch.streams.agents.bus import Bus, PartitionId
 from rankwatch.streams.agents.health import Monitor, describe
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,8 @@ class Context:
 class Partition(ABC):
     """A stage's state for one partition, with the offset that it stands at."""
 
-    def __init__(self, slot: Slot, context: Context) -> None:
-        self.slot = slot
+    def __init__(self, partition_id: PartitionId, context: Context) -> None:
+        self.id = partition_id
         self.moved_at = time.monotonic()
         """When it last applied a message, or was found to have none waiting."""
         self.store_failing = False
@@ -98,7 +98,7 @@ class Partition(ABC):
             self._apply(frame or b"")
         except Exception as error:
             reason = str(error) if isinstance(error, FormatError) else describe(error)
-            self._monitor.trouble("set_aside", f"{self.slot}, offset {offset}: {reason}")
+            self._monitor.trouble("set_aside", f"{self.id}, offset {offset}: {reason}")
         self._position = offset + 1
         self._pass_ends()
 
@@ -124,7 +124,7 @@ class Partition(ABC):
         try:
             yield
         except Exception as error:
-            self._monitor.trouble("stage_errors", f"{self.slot} failed: {describe(error)}")
+            self._monitor.trouble("stage_errors", f"{self.id} failed: {describe(error)}")
 
     def _pass_ends(self) -> None:
         while self.active and self._ends and self._ends[0][1] <= self._position:
@@ -139,12 +139,12 @@ class Partition(ABC):
         """
         if self._passed_over is None:
             try:
-                if not await self._context.bus.rewind(self.slot, self._position):
+                if not await self._context.bus.rewind(self.id, self._position):
                     return False
             except ServiceError as error:
                 self._monitor.trouble("kafka_errors", f"{error}; retrying")
                 return True
-            log.info("%s: reading again from offset %d", self.slot, self._position)
+            log.info("%s: reading again from offset %d", self.id, self._position)
         elif offset <= self._passed_over:
             return False
         self._passed_over = offset
@@ -153,7 +153,7 @@ class Partition(ABC):
     def _skip_to(self, offset: int) -> None:
         if offset > self._position:
             gap = f"offsets {self._position} to {offset - 1}"
-            text = f"{self.slot}: {gap} are in neither Kafka's backlog nor a snapshot"
+            text = f"{self.id}: {gap} are in neither Kafka's backlog nor a snapshot"
             self._monitor.trouble("missed", text, offset - self._position)
             self._position = offset
 
@@ -175,9 +175,9 @@ class Partition(ABC):
                 await work
             except FencedError:
                 self._lease = None
-                self._monitor.trouble("fenced", f"another worker has taken over {self.slot}")
+                self._monitor.trouble("fenced", f"another worker has taken over {self.id}")
             except TooNewError as error:
-                self._monitor.give_up(TooNewError(f"cannot take over {self.slot}: {error}"))
+                self._monitor.give_up(TooNewError(f"cannot take over {self.id}: {error}"))
             except ServiceError as error:
                 self.store_failing = True
                 self._monitor.trouble("redis_errors", f"{error}; retrying")
@@ -188,11 +188,11 @@ class Partition(ABC):
 
     async def _claim(self) -> None:
         bus = self._context.bus
-        lease = await self._context.store.claim(*self.slot)
+        lease = await self._context.store.claim(*self.id)
         while True:
             try:
-                start = await bus.start_offset(self.slot)
-                end = (await bus.end_offsets([self.slot])).get(self.slot, start)
+                start = await bus.start_offset(self.id)
+                end = (await bus.end_offsets([self.id])).get(self.id, start)
                 break
             except ServiceError as error:
                 self._monitor.trouble("kafka_errors", f"{error}; retrying")
@@ -203,7 +203,7 @@ class Partition(ABC):
         except TooNewError:
             raise
         except FormatError as error:
-            self._monitor.trouble("bad_snapshots", f"{self.slot} starts empty: {error}")
+            self._monitor.trouble("bad_snapshots", f"{self.id} starts empty: {error}")
             self._restore(None)
             self._position = start
         if self._position > end:  # The topic was created anew, and the old offset means nothing.
@@ -237,5 +237,5 @@ class Partition(ABC):
         # A failed commit costs only a longer replay, and the next snapshot commits again.
         if offset != self._committed:
             with contextlib.suppress(ServiceError):
-                await self._context.bus.commit(self.slot, offset)
+                await self._context.bus.commit(self.id, offset)
                 self._committed = offset

@@ -11,10 +11,10 @@ from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import Bus, Incoming, Slot
+from rankwatch.streams.agents.bus import Bus, Incoming, PartitionId
 from rankwatch.streams.agents.health import Monitor
-from rankwatch.streams.agents.outbox import Outbox
 from rankwatch.streams.agents.partition import Context, Partition
+from rankwatch.streams.agents.sender import WindowSender
 from rankwatch.streams.agents.stages import DetectPartition, JoinPartition, Observers
 from rankwatch.streams.agents.tasks import first_to_end
 
@@ -41,7 +41,7 @@ class Pipeline:
         self._rules_for = rules_for or settings.rules_for
         self._observers = observers or Observers()
         self._context = Context(bus, store, self._monitor, settings.snapshot_s)
-        self._outbox = Outbox(bus, self._monitor)
+        self._sender = WindowSender(bus, self._monitor)
         self._joins: dict[int, JoinPartition] = {}
         self._detects: dict[int, DetectPartition] = {}
         bus.app.agent(bus.channel("join"), name="join")(self._join)
@@ -56,18 +56,20 @@ class Pipeline:
         """Whether Kafka or Redis explains a lack of progress."""
         return (
             not self.health.kafka_heard
-            or self._outbox.failing
+            or self._sender.failing
             or any(partition.store_failing for partition in self.partitions)
         )
 
-    def assign(self, slots: Iterable[Slot]) -> None:
+    def assign(self, partition_ids: Iterable[PartitionId]) -> None:
         """Claim partitions now, and not at their first message: a hung job may send none."""
-        for slot in slots:
-            if slot.stage == "join":
-                self._joins[slot.partition] = JoinPartition(slot, self._context, self._outbox)
+        for partition_id in partition_ids:
+            if partition_id.stage == "join":
+                self._joins[partition_id.partition] = JoinPartition(
+                    partition_id, self._context, self._sender
+                )
             else:
-                self._detects[slot.partition] = DetectPartition(
-                    slot, self._context, self._rules_for
+                self._detects[partition_id.partition] = DetectPartition(
+                    partition_id, self._context, self._rules_for
                 )
 
     async def release(self) -> None:
@@ -79,12 +81,13 @@ class Pipeline:
     async def run(self) -> None:
         """Run until cancelled, then save.
 
-        These are not Faust's timers, which stop before its shutdown hook could use the outbox.
+        Faust stops its own timers before its shutdown hook runs, so they could not send the last
+        windows. These are plain asyncio tasks for that reason.
         """
-        sender = asyncio.create_task(self._outbox.run())
+        sending = asyncio.create_task(self._sender.run())
         try:
             await first_to_end(
-                asyncio.shield(sender),
+                asyncio.shield(sending),
                 self._probe(),
                 self._monitor.raise_once_given_up(),
                 self._monitor.report_forever(self._context.store),
@@ -96,13 +99,13 @@ class Pipeline:
             try:
                 await self.release()
             finally:
-                sender.cancel()
+                sending.cancel()
 
     async def _join(self, stream: faust.StreamT[Any]) -> None:
         async for number, offset, frame in self._messages(stream):
             partition = self._joins.get(number)
-            if self._outbox.full:
-                await self._outbox.room()
+            if self._sender.full:
+                await self._sender.room()
             if partition:
                 await partition.receive(offset, frame)
 
@@ -122,7 +125,7 @@ class Pipeline:
 
     def _pulse(self) -> None:
         if self._joins:
-            self._outbox.pulse([number for number, join in self._joins.items() if join.vouch()])
+            self._sender.pulse([number for number, join in self._joins.items() if join.vouch()])
 
     def _tick(self) -> None:
         for partition in self._detects.values():
@@ -130,18 +133,18 @@ class Pipeline:
 
     async def _probe(self) -> None:
         while True:
-            partitions = {partition.slot: partition for partition in self.partitions}
+            partitions = {partition.id: partition for partition in self.partitions}
             asked_at = time.monotonic()
             try:
                 # With no partitions, any one tells whether Kafka can be heard.
-                ends = await self._bus.end_offsets(partitions or [Slot("detect", 0)])
+                ends = await self._bus.end_offsets(partitions or [PartitionId("detect", 0)])
             except ServiceError as error:
                 self.health.kafka_heard = False
                 self._monitor.trouble("kafka_errors", f"{error}; silence is not judged meanwhile")
             else:
                 self.health.kafka_heard = True
-                for slot in ends.keys() & partitions.keys():
-                    partitions[slot].note_end(asked_at, ends[slot])
+                for partition_id in ends.keys() & partitions.keys():
+                    partitions[partition_id].note_end(asked_at, ends[partition_id])
             await asyncio.sleep(_PROBE_S)
 
 

@@ -8,9 +8,9 @@ from rankwatch.incidents import Change
 from rankwatch.ports import Lease
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport
-from rankwatch.streams.agents.bus import Slot
-from rankwatch.streams.agents.outbox import Outbox
+from rankwatch.streams.agents.bus import PartitionId
 from rankwatch.streams.agents.partition import Context, Partition
+from rankwatch.streams.agents.sender import WindowSender
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.windows import Windows
@@ -29,23 +29,23 @@ class Observers:
 
 
 class JoinPartition(Partition):
-    def __init__(self, slot: Slot, context: Context, outbox: Outbox) -> None:
-        super().__init__(slot, context)
-        self._outbox = outbox
+    def __init__(self, partition_id: PartitionId, context: Context, sender: WindowSender) -> None:
+        super().__init__(partition_id, context)
+        self._sender = sender
         self._vouched = False
 
     def flush(self) -> None:
-        if self.active and not self._outbox.full:
+        if self.active and not self._sender.full:
             with self._guarded():
-                self._outbox.put(self._windows())
+                self._sender.put(self._windows())
 
     def vouch(self) -> bool:
         """Whether a pulse that is queued next may call this partition caught up."""
         before, self._vouched = self._vouched, False
-        if self.caught_up and not self._outbox.full:
+        if self.caught_up and not self._sender.full:
             with self._guarded():
                 # The end of a backlog must arrive before the news that there is none.
-                self._outbox.put(self._windows(force=not before))
+                self._sender.put(self._windows(force=not before))
                 self._vouched = True
         return self._vouched
 
@@ -56,23 +56,25 @@ class JoinPartition(Partition):
         return self._joiner.flush(now_ns, force)
 
     def _restore(self, snapshot: bytes | None) -> None:
-        self._joiner = Joiner(self.slot.partition, snapshot)
+        self._joiner = Joiner(self.id.partition, snapshot)
 
     def _apply(self, frame: bytes) -> None:
         for batch in BATCHES.decode_in_parts(frame):
-            self._outbox.put(self._joiner.apply(batch, time.time_ns()))
+            self._sender.put(self._joiner.apply(batch, time.time_ns()))
 
     async def _save(self, lease: Lease, offset: int) -> None:
-        self._outbox.put(self._windows(force=True))
+        self._sender.put(self._windows(force=True))
         snapshot = self._joiner.snapshot()
         # Dying here repeats windows; the reverse order would lose them.
-        await self._outbox.acknowledged()
+        await self._sender.acknowledged()
         await lease.save(snapshot, offset)
 
 
 class DetectPartition(Partition):
-    def __init__(self, slot: Slot, context: Context, rules_for: Callable[[str], Rules]) -> None:
-        super().__init__(slot, context)
+    def __init__(
+        self, partition_id: PartitionId, context: Context, rules_for: Callable[[str], Rules]
+    ) -> None:
+        super().__init__(partition_id, context)
         self._rules_for = rules_for
         self._changes: list[Change] = []
         self._reports: dict[str, JobReport] = {}
@@ -125,5 +127,5 @@ class DetectPartition(Partition):
     def _hold(self, changes: list[Change]) -> None:
         self._changes = changes[-MAX_UNSAVED_CHANGES:]
         if excess := len(changes) - len(self._changes):
-            text = f"{self.slot} drops its oldest alerts, which Redis has not taken"
+            text = f"{self.id} drops its oldest alerts, which Redis has not taken"
             self._monitor.trouble("changes_dropped", text, excess)

@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 import pytest
 
-from lab.processes import Process, wait_until
+from lab.processes import ChildProcess, wait_until
 from lab.slack import FakeSlack
 from scripts.localservices.server import HOST, free_port
 from tests.support import torch_jobs
@@ -109,7 +109,7 @@ class Release:
         words, env = launch(pod, container, folder, self._stored)
         folder.mkdir(exist_ok=True)
         env = {"PATH": PATH, **of_image, **env}
-        self.processes.append(Process(words, folder / container["name"], env, folder))
+        self.processes.append(ChildProcess(words, folder / container["name"], env, folder))
         return self.processes[-1]
 
     @staticmethod

@@ -12,7 +12,7 @@ from rankwatch.sinks.redis import history, layout
 from rankwatch.sinks.redis.brief import brief, headline
 from rankwatch.sinks.slack import message
 from rankwatch.status import JobReport
-from rankwatch.streams.agents import outbox
+from rankwatch.streams.agents import sender
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.units import SECOND
@@ -63,7 +63,7 @@ class WholePath:
 
     def _forward(self, messages):
         for windows in messages:
-            for frame in outbox.frames(windows):
+            for frame in sender.frames(windows):
                 self._judge.apply(WINDOWS.decode(frame), self.now)
 
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from rankwatch.errors import RankwatchError
-from rankwatch.sinks.redis import ledger, silences
+from rankwatch.sinks.redis import incident_map, silences
 from rankwatch.sinks.redis.connection import embedded
 from rankwatch.sinks.redis.silences import Silences
 from tests.sinks.samples import report, until
@@ -116,7 +116,7 @@ def test_a_shared_redis_holds_silences_and_records_and_alerts_outlive_it(on_redi
 
 def test_silences_and_held_incidents_are_bounded_and_expire(on_redis, monkeypatch):
     monkeypatch.setattr(silences, "MAX_SILENCES", 1)
-    monkeypatch.setattr(ledger, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(incident_map, "MAX_ENTRIES", 2)
 
     async def scenario(redis):
         quiet = Silences(redis.client, redis.settings)

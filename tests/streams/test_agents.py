@@ -14,10 +14,10 @@ from rankwatch.limits import MAX_MESSAGE_BYTES
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import embedded
 from rankwatch.sinks.redis.store import RedisStore
-from rankwatch.streams.agents.bus import Slot
+from rankwatch.streams.agents.bus import PartitionId
 from rankwatch.streams.agents.memory import MemoryBus
-from rankwatch.streams.agents.outbox import frames
 from rankwatch.streams.agents.pipeline import Pipeline
+from rankwatch.streams.agents.sender import frames
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.join.joiner import Joiner
@@ -46,13 +46,13 @@ class FlakyBus(MemoryBus):
         self.delivered.append(WINDOWS.decode(message.frame))
         await super().send(message)
 
-    async def end_offsets(self, slots):
+    async def end_offsets(self, partition_ids):
         if self.deaf:
             raise ServiceError("no broker")
-        return await super().end_offsets(slots)
+        return await super().end_offsets(partition_ids)
 
-    async def commit(self, slot, offset):
-        self.commits[slot.stage] = offset
+    async def commit(self, partition_id, offset):
+        self.commits[partition_id.stage] = offset
 
 
 class FlakyStore(RedisStore):
@@ -78,7 +78,7 @@ class Rig:
     async def running(self):
         await self.bus.app.start()
         self.bus.app.flow_control.resume()
-        self.pipeline.assign([Slot("join", 0), Slot("detect", 0)])
+        self.pipeline.assign([PartitionId("join", 0), PartitionId("detect", 0)])
         task = asyncio.create_task(self.pipeline.run())
         await until(lambda: all(p.active for p in self.pipeline.partitions), "the claims")
         try:
@@ -196,7 +196,7 @@ def test_a_newer_snapshot_ends_the_worker_and_is_kept(stage, kind):
     async def main():
         rig, snapshot = Rig(), b"RW" + kind + b"\x63 from a later release"
         await (await rig.store.claim(stage, 0)).save(snapshot, 500)
-        rig.pipeline.assign([Slot(stage, 0)])
+        rig.pipeline.assign([PartitionId(stage, 0)])
         with pytest.raises(TooNewError, match=f"{stage} partition 0.*upgrade the workers"):
             await asyncio.wait_for(rig.pipeline.run(), 60)
         lease = await rig.store.claim(stage, 0)

@@ -3,7 +3,7 @@
 const SHOWN_OPERATIONS = 10;
 
 function jobView({ status, details, silences }, route, live) {
-  const slots = details ? rankSlots(status, details.ranks) : [];
+  const entries = details ? rankEntries(status, details.ranks) : [];
   const line = details?.columns.length ? timeline(details.columns, live) : null;
   const [worst] = alarms(status);
   const chain = worst && isOpen(worst) && chainView(worst);
@@ -12,8 +12,8 @@ function jobView({ status, details, silences }, route, live) {
     jobHeading(status),
     silenceNotes(silences.filter((silence) => covers(silence, status.job))),
     verdictView(status, live),
-    line && slots.length
-      ? heatMapView(status, slots, line, route.zoom)
+    line && entries.length
+      ? heatMapView(status, entries, line, route.zoom)
       : section("heat", "Ranks over time", h("p", {}, waiting)),
     line && stepTimeView(status, line),
     chain && section("waits", "Who waits for whom", chain),

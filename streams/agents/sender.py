@@ -16,7 +16,7 @@ _FULL_BYTES = 16 << 20
 _RETRY_S = 0.5
 
 
-class Outbox:
+class WindowSender:
     """Sends messages in order, and keeps windows until they are acknowledged."""
 
     def __init__(self, bus: Bus, monitor: Monitor) -> None:

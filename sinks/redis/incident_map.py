@@ -28,7 +28,7 @@ return #evicted
 """
 
 
-class Ledger(Generic[T]):
+class IncidentMap(Generic[T]):
     """The version is part of the key, so a release never meets entries that it cannot read."""
 
     def __init__(self, client: Redis, settings: Settings, sink: str, name: str, shape: type[T]):
