@@ -1,4 +1,4 @@
-"""Builds the configured sinks, runs a courier for each, and checks them for `doctor`."""
+"""Builds the configured sinks, runs a dispatcher for each, and checks them for `doctor`."""
 
 import asyncio
 import time
@@ -13,7 +13,8 @@ from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change, Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.alertmanager import TEST_S, AlertmanagerSink
-from rankwatch.sinks.delivery.dispatcher import Courier, safely
+from rankwatch.sinks.delivery.dispatcher import Dispatcher
+from rankwatch.sinks.delivery.retry import try_once
 from rankwatch.sinks.delivery.sink import (
     Checkable,
     Firing,
@@ -46,7 +47,7 @@ async def run_notifiers(
     *,
     sinks: Sequence[Sink] | None = None,
 ) -> None:
-    """Delivers announced changes until cancelled, whatever befalls Redis or a sink.
+    """Delivers announced changes until cancelled, even if Redis or a sink fails.
 
     `client` holds the outbox. Silences are read from `shared`, if given, and the alert log and
     delivery errors go there.
@@ -57,8 +58,8 @@ async def run_notifiers(
         sinks = [_Nowhere()]
     async with asyncio.TaskGroup() as group:
         for sink in sinks:
-            courier = Courier(client, client if shared is None else shared, settings, sink)
-            group.create_task(courier.run(), name=f"notify {sink.name}")
+            dispatcher = Dispatcher(client, client if shared is None else shared, settings, sink)
+            group.create_task(dispatcher.run(), name=f"notify {sink.name}")
         await asyncio.Event().wait()
 
 
@@ -103,12 +104,12 @@ async def _problem_of(sink: Sink, send_test: bool) -> str | None:
         return problem
     if send_test and isinstance(sink, Firing):
         # An alert that resolves before its group is first notified reaches no receiver.
-        return problem_in(await safely(partial(sink.fire_briefly, _test_changes()[0])))
+        return problem_in(await try_once(partial(sink.fire_briefly, _test_changes()[0])))
     for change in _test_changes() if send_test else []:
-        outcome = await safely(partial(sink.send, change))
+        outcome = await try_once(partial(sink.send, change))
         if isinstance(outcome, RetryAfter) and 0 < outcome.seconds <= _LONGEST_CHECK_WAIT_S:
             await asyncio.sleep(outcome.seconds)
-            outcome = await safely(partial(sink.send, change))
+            outcome = await try_once(partial(sink.send, change))
         if problem := problem_in(outcome):
             return problem
     return None

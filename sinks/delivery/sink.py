@@ -1,6 +1,6 @@
 """What the notifier needs from a place that alerts go to."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -29,10 +29,12 @@ class Refused:
 
 
 Outcome = Sent | RetryAfter | Refused
+Attempt = Callable[[], Awaitable[Outcome]]
+"""One try at a send. It can be called again."""
 
 
 def problem_in(outcome: Outcome) -> str | None:
-    """A failure with its remedy, for someone who is waiting rather than retrying."""
+    """What went wrong and what to check, for `doctor`. None if it was sent."""
     if isinstance(outcome, RetryAfter):
         return f"{outcome.reason}; check its address, and that this host can reach it"
     return outcome.reason if isinstance(outcome, Refused) else None
@@ -40,7 +42,7 @@ def problem_in(outcome: Outcome) -> str | None:
 
 class Sink(Protocol):
     name: str
-    """Names its place in the outbox: the same on every worker and in every release."""
+    """Part of its Redis keys. With another name, it would lose its position in the outbox."""
 
     async def send(self, change: Change) -> Outcome:
         """Try once, within a timeout. Reasons are logged and stored, so they hold no secret."""
@@ -75,7 +77,7 @@ class Firing(Protocol):
 
 @runtime_checkable
 class Chat(Sink, Protocol):
-    """A sink that people read: it takes only some changes, and a storm of them as one."""
+    """A sink that people read. It can filter changes, and gets a digest in a storm."""
 
     def serves(self, job: str) -> bool: ...
 
@@ -85,4 +87,4 @@ class Chat(Sink, Protocol):
         """Like `send`, for the latest changes of several incidents."""
 
     async def amend(self, change: Change) -> Outcome:
-        """Quietly corrects what was said of an incident before a digest took it in."""
+        """After a digest, edits the incident's earlier message, without notifying anyone."""
