@@ -20,7 +20,7 @@ from rankwatch.incidents import Change, Incident
 from rankwatch.ranks import format_ranks
 from rankwatch.settings import Settings
 from rankwatch.sinks.delivery.endpoint import Endpoint, checked_public_url, page_url, parse_url
-from rankwatch.sinks.delivery.sink import Outcome, Refused, RetryAfter, Sent
+from rankwatch.sinks.delivery.sink import Outcome, Refused, RetryAfter, Sent, Sink
 from rankwatch.sinks.delivery.wording import listed
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import service_errors
@@ -105,6 +105,11 @@ class _Record(msgspec.Struct):
 
     def forget_ended(self, before_s: float) -> None:
         self.alerts = [a for a in self.alerts if a.ended_s is None or a.ended_s > before_s]
+
+
+def configured(client: Redis, settings: Settings) -> list[Sink]:
+    """Raises SettingsError for settings that cannot work."""
+    return [AlertmanagerSink(client, settings)] if settings.alertmanager else []
 
 
 class AlertmanagerSink:

@@ -12,7 +12,7 @@ from redis.asyncio import Redis
 from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change, Incident
 from rankwatch.settings import Settings
-from rankwatch.sinks.alertmanager import TEST_S, AlertmanagerSink
+from rankwatch.sinks import alertmanager, webhook
 from rankwatch.sinks.delivery.dispatcher import Dispatcher
 from rankwatch.sinks.delivery.retry import try_once
 from rankwatch.sinks.delivery.sink import (
@@ -24,8 +24,14 @@ from rankwatch.sinks.delivery.sink import (
     Sink,
     problem_in,
 )
-from rankwatch.sinks.slack.channels import slack_sinks
-from rankwatch.sinks.webhook import WebhookSink
+from rankwatch.sinks.slack import channels
+
+SINKS: dict[str, Callable[[Redis, Settings], Sequence[Sink]]] = {
+    "slack": channels.configured,
+    "alertmanager": alertmanager.configured,
+    "webhook": webhook.configured,
+}
+"""Each kind of sink, with the function that builds those that the settings ask for."""
 
 TEST_JOB = "rankwatch-test"
 
@@ -37,7 +43,7 @@ Problem = SettingsError | str | None
 
 def configured_sinks(client: Redis, settings: Settings) -> list[Sink]:
     """Raises SettingsError for a sink whose settings cannot work."""
-    return [sink for build in _builders(client, settings).values() for sink in build()]
+    return [sink for build in SINKS.values() for sink in build(client, settings)]
 
 
 async def run_notifiers(
@@ -69,9 +75,9 @@ async def check_sinks(
     """Each sink's name, and its problem if it has one. A test alert ignores silences and shadow."""
     broken: list[tuple[str, Problem]] = []
     sinks: list[Sink] = []
-    for name, build in _builders(client, settings).items():
+    for name, build in SINKS.items():
         try:
-            sinks += build()
+            sinks += build(client, settings)
         except SettingsError as error:
             broken.append((name, error))
     problems = await asyncio.gather(*(_problem_of(sink, send_test) for sink in sinks))
@@ -80,23 +86,12 @@ async def check_sinks(
 
 def proven_by_test(sink: str) -> str:
     """What is known once this sink has taken a test alert."""
-    if sink == AlertmanagerSink.name:
+    if sink == alertmanager.AlertmanagerSink.name:
         return (
-            f"accepted a test warning for job {TEST_JOB}, which fires for {TEST_S} s; "
+            f"accepted a test warning for job {TEST_JOB}, which fires for {alertmanager.TEST_S} s; "
             "its routes decide whether a receiver hears of it, so check yours"
         )
     return "a test alert was delivered"
-
-
-def _builders(client: Redis, settings: Settings) -> dict[str, Callable[[], Sequence[Sink]]]:
-    builders: dict[str, Callable[[], Sequence[Sink]]] = {
-        "slack": lambda: slack_sinks(client, settings)
-    }
-    if settings.alertmanager:
-        builders["alertmanager"] = lambda: [AlertmanagerSink(client, settings)]
-    if settings.webhook:
-        builders["webhook"] = lambda: [WebhookSink(settings)]
-    return builders
 
 
 async def _problem_of(sink: Sink, send_test: bool) -> str | None:

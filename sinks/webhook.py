@@ -2,17 +2,24 @@
 
 import hashlib
 
+from redis.asyncio import Redis
+
 from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks.delivery.endpoint import Endpoint, checked_public_url, page_url, parse_url
-from rankwatch.sinks.delivery.sink import Outcome
+from rankwatch.sinks.delivery.sink import Outcome, Sink
 from rankwatch.sinks.redis import layout
 
 VERSION = 1
 TIMEOUT_S = 10
 
 _VARIABLE = "RANKWATCH_WEBHOOK"
+
+
+def configured(client: Redis, settings: Settings) -> list[Sink]:
+    """Raises SettingsError for settings that cannot work."""
+    return [WebhookSink(settings)] if settings.webhook else []
 
 
 class WebhookSink:

@@ -18,7 +18,7 @@ from rankwatch.sinks.slack.routes import Route, bot_token, routes
 from rankwatch.sinks.slack.transport import Answer, WebApi, Webhook
 
 
-def slack_sinks(client: Redis, settings: Settings) -> list[Chat]:
+def configured(client: Redis, settings: Settings) -> list[Chat]:
     """Raises SettingsError for settings that cannot work."""
     return [
         (SlackBot if route.channel else SlackWebhook)(client, settings, route)
@@ -95,7 +95,7 @@ class SlackBot:
         thread = await self._thread_of(change)
         if thread is None:
             return await self._start_thread(change)
-        if thread.revision == change.revision:  # By a worker that died before it could say so.
+        if thread.revision == change.revision:  # A worker sent it, then died before noting that.
             return Sent()
         is_news = change.event != "update" or await self._blames.is_news(change.incident)
         outcome = await self._edit(thread, change)
