@@ -1,4 +1,4 @@
-"""The life of one partition in one worker: claim, apply, save, commit, release."""
+"""The life of one partition in one worker: claim, apply, checkpoint, release."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,16 @@ from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass
 
 from rankwatch.errors import FormatError, ServiceError, TooNewError
+from rankwatch.incidents import Change
 from rankwatch.ports import FencedError, Lease, StateStore
 from rankwatch.streams.agents.bus import Bus, PartitionId
 from rankwatch.streams.agents.health import Monitor, describe
+from rankwatch.streams.agents.sender import WindowSender
 
 log = logging.getLogger(__name__)
+
+MAX_UNSAVED_CHANGES = 10_000
+"""Per partition, while Redis is down. The oldest are dropped first."""
 
 _FRESH_S = 2.5
 """A partition is caught up if it has applied all that it held this long ago."""
@@ -33,15 +38,22 @@ class Context:
 
 
 class Partition(ABC):
-    """A stage's state for one partition, with the offset that it stands at."""
+    """A stage's state for one partition, and the offset of its next message.
 
-    def __init__(self, partition_id: PartitionId, context: Context) -> None:
+    `sender` is given for a stage that sends windows.
+    """
+
+    def __init__(
+        self, partition_id: PartitionId, context: Context, sender: WindowSender | None = None
+    ) -> None:
         self.id = partition_id
         self.moved_at = time.monotonic()
         """When it last applied a message, or was found to have none waiting."""
         self.store_failing = False
         self._context = context
         self._monitor = context.monitor
+        self._sender = sender
+        self._unsaved_changes: list[Change] = []
         self._lease: Lease | None = None
         self._position = 0
         self._committed = 0
@@ -50,7 +62,7 @@ class Partition(ABC):
         self._ends: deque[tuple[float, int]] = deque(maxlen=16)
         self._complete_at = float("-inf")
         self._save_at = 0.0
-        self._decided = asyncio.Event()
+        self._claim_ended = asyncio.Event()
         self._wake = asyncio.Event()
         self._committer: asyncio.Task[None] | None = None
         self._keeper = asyncio.create_task(self._keep())
@@ -62,11 +74,13 @@ class Partition(ABC):
     def _apply(self, frame: bytes) -> None: ...
 
     @abstractmethod
-    async def _save(self, lease: Lease, offset: int) -> None:
-        """Store the state, which stands at `offset` until the first await."""
+    def _snapshot(self) -> bytes: ...
+
+    def _queue_windows(self) -> None:  # noqa: B027
+        """Give the sender every window that has not been sent yet."""
 
     async def _publish(self, lease: Lease) -> None:  # noqa: B027
-        """Store whatever need not wait for a snapshot."""
+        """Store the reports that `status` shows. They are not part of a checkpoint."""
 
     @property
     def active(self) -> bool:
@@ -77,12 +91,12 @@ class Partition(ABC):
         return self.active and time.monotonic() - self._complete_at < _FRESH_S
 
     def note_end(self, asked_at: float, end: int) -> None:
-        """The partition ended at `end`, at some moment after `asked_at`."""
+        """Take Kafka's answer to a question sent at `asked_at`: the partition ends at `end`."""
         self._ends.append((asked_at, end))
         self._pass_ends()
 
     async def receive(self, offset: int, frame: bytes | None) -> None:
-        await self._decided.wait()
+        await self._claim_ended.wait()
         if not self.active:
             return  # The next owner reads it again.
         if offset > self._position and await self._comes_again(offset):
@@ -105,18 +119,24 @@ class Partition(ABC):
     async def release(self) -> None:
         """Stop, and leave the newest state for the next owner if the services answer in time."""
         lease, self._lease = self._lease, None
-        self._decided.set()
+        self._claim_ended.set()
         tasks = [task for task in (self._keeper, self._committer) if task]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
         if lease is None:
             return
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RELEASE_S):
-                if await self._attempt(self._checkpoint(lease)):
-                    await self._attempt(self._publish(lease))
-                    await self._commit(self._position)
+        self._committer = None
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RELEASE_S):
+                    if await self._attempt(self._checkpoint(lease)):
+                        await self._attempt(self._publish(lease))
+                    if self._committer:
+                        await self._committer
+        finally:
+            if self._committer:
+                self._committer.cancel()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -135,7 +155,8 @@ class Partition(ABC):
         """Whether a message beyond a gap will be delivered again, after those in the gap.
 
         Faust discards what it has fetched during a rebalance, and does not fetch it again unless
-        the partition has a commit. So a gap is believed only when a second delivery has it too.
+        the partition has a commit. So messages count as missed only if the gap is still there
+        after a rewind.
         """
         if self._passed_over is None:
             try:
@@ -158,7 +179,7 @@ class Partition(ABC):
             self._position = offset
 
     async def _keep(self) -> None:
-        while not self._decided.is_set():
+        while not self._claim_ended.is_set():
             if not await self._attempt(self._claim()):
                 await asyncio.sleep(_RETRY_S)
         while self._lease is not None:
@@ -206,36 +227,65 @@ class Partition(ABC):
             self._monitor.trouble("bad_snapshots", f"{self.id} starts empty: {error}")
             self._restore(None)
             self._position = start
-        if self._position > end:  # The topic was created anew, and the old offset means nothing.
+        if self._position > end:  # The topic was recreated, so the saved offset is invalid.
             self._position = start
         self._skip_to(start)
         self._committed = start
         self._save_at = time.monotonic() + self._context.snapshot_s
         self._lease = lease
-        self._decided.set()
+        self._claim_ended.set()
 
     async def _store(self, lease: Lease) -> None:
         if time.monotonic() >= self._save_at:
-            offset = await self._checkpoint(lease)
-            # A commit never passes the snapshot. It blocks in an outage, so nothing waits for it.
-            if self._committer is None or self._committer.done():
-                self._committer = asyncio.create_task(self._commit(offset))
+            await self._checkpoint(lease)
         await self._publish(lease)
 
-    async def _checkpoint(self, lease: Lease) -> int:
-        offset = self._position
+    async def _checkpoint(self, lease: Lease) -> None:
+        """Store the state, in an order that loses nothing if the worker dies at any step."""
         self._save_at = time.monotonic() + self._context.snapshot_s
+
+        # 1. Queue all unsent windows. The snapshot counts them as sent, so one left out here
+        #    might never be sent by the next owner.
+        self._queue_windows()
+
+        # 2. Take the state, its offset and its alerts with no await in between. A message applied
+        #    in between would be counted twice, or not at all, after a restore.
+        snapshot, offset = self._snapshot(), self._position
+        changes, self._unsaved_changes = self._unsaved_changes, []
+
         try:
-            await self._save(lease, offset)
-        except ServiceError:
-            self._save_at = 0.0
+            # 3. Wait until Kafka has acknowledged the windows. Dying here repeats them, which is
+            #    harmless because they are cumulative. Saving first could lose them.
+            if self._sender:
+                await self._sender.acknowledged()
+
+            # 4. Save the snapshot and queue its alerts in one transaction. Dying before it replays
+            #    the messages since the last snapshot. With two writes, dying between them would
+            #    lose the alerts, or announce incidents that the next owner does not know.
+            await lease.save(snapshot, offset, changes)
+        except BaseException as error:
+            self._keep_unsaved(changes + self._unsaved_changes)
+            if isinstance(error, ServiceError):
+                self._save_at = 0.0  # Try again without waiting for the next interval.
             raise
         self._monitor.health.snapshots += 1
-        return offset
+
+        # 5. Commit the offset to Kafka. Dying before it only makes the next owner fetch and skip
+        #    messages that the snapshot holds. Committing before step 4 could lose messages. It
+        #    runs in the background, since it blocks while Kafka is down and alerts must not wait.
+        if self._committer is None or self._committer.done():
+            self._committer = asyncio.create_task(self._commit(offset))
 
     async def _commit(self, offset: int) -> None:
-        # A failed commit costs only a longer replay, and the next snapshot commits again.
+        # A failed commit costs only a longer replay, and the next checkpoint commits again.
         if offset != self._committed:
             with contextlib.suppress(ServiceError):
                 await self._context.bus.commit(self.id, offset)
                 self._committed = offset
+
+    def _keep_unsaved(self, changes: list[Change]) -> None:
+        """Make `changes` the alerts that the next checkpoint queues."""
+        self._unsaved_changes = changes[-MAX_UNSAVED_CHANGES:]
+        if excess := len(changes) - len(self._unsaved_changes):
+            text = f"{self.id} drops its oldest alerts, which Redis has not taken"
+            self._monitor.trouble("changes_dropped", text, excess)

@@ -125,7 +125,8 @@ class Pipeline:
 
     def _pulse(self) -> None:
         if self._joins:
-            self._sender.pulse([number for number, join in self._joins.items() if join.vouch()])
+            caught_up = [number for number, join in self._joins.items() if join.prepare_pulse()]
+            self._sender.pulse(caught_up)
 
     def _tick(self) -> None:
         for partition in self._detects.values():
@@ -136,7 +137,7 @@ class Pipeline:
             partitions = {partition.id: partition for partition in self.partitions}
             asked_at = time.monotonic()
             try:
-                # With no partitions, any one tells whether Kafka can be heard.
+                # A worker with no partitions asks about one anyway, to learn whether Kafka is up.
                 ends = await self._bus.end_offsets(partitions or [PartitionId("detect", 0)])
             except ServiceError as error:
                 self.health.kafka_heard = False

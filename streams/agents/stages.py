@@ -16,9 +16,6 @@ from rankwatch.streams.join.joiner import Joiner
 from rankwatch.windows import Windows
 from rankwatch.wire import BATCHES, WINDOWS
 
-MAX_UNSAVED_CHANGES = 10_000
-"""Per partition, while Redis is down. The oldest are dropped first."""
-
 
 @dataclass(frozen=True, slots=True)
 class Observers:
@@ -29,25 +26,27 @@ class Observers:
 
 
 class JoinPartition(Partition):
+    _sender: WindowSender
+
     def __init__(self, partition_id: PartitionId, context: Context, sender: WindowSender) -> None:
-        super().__init__(partition_id, context)
-        self._sender = sender
-        self._vouched = False
+        super().__init__(partition_id, context, sender)
+        self._in_last_pulse = False
 
     def flush(self) -> None:
         if self.active and not self._sender.full:
             with self._guarded():
                 self._sender.put(self._windows())
 
-    def vouch(self) -> bool:
-        """Whether a pulse that is queued next may call this partition caught up."""
-        before, self._vouched = self._vouched, False
+    def prepare_pulse(self) -> bool:
+        """Queue the windows that the next pulse covers. True if it may say we are caught up."""
+        before, self._in_last_pulse = self._in_last_pulse, False
         if self.caught_up and not self._sender.full:
             with self._guarded():
-                # The end of a backlog must arrive before the news that there is none.
+                # After a backlog, send every window first. Otherwise the detect stage would
+                # take old windows for current ones, and could report a hang.
                 self._sender.put(self._windows(force=not before))
-                self._vouched = True
-        return self._vouched
+                self._in_last_pulse = True
+        return self._in_last_pulse
 
     def _windows(self, force: bool = False) -> list[Windows]:
         now_ns = time.time_ns()
@@ -62,12 +61,11 @@ class JoinPartition(Partition):
         for batch in BATCHES.decode_in_parts(frame):
             self._sender.put(self._joiner.apply(batch, time.time_ns()))
 
-    async def _save(self, lease: Lease, offset: int) -> None:
+    def _queue_windows(self) -> None:
         self._sender.put(self._windows(force=True))
-        snapshot = self._joiner.snapshot()
-        # Dying here repeats windows; the reverse order would lose them.
-        await self._sender.acknowledged()
-        await lease.save(snapshot, offset)
+
+    def _snapshot(self) -> bytes:
+        return self._joiner.snapshot()
 
 
 class DetectPartition(Partition):
@@ -76,7 +74,6 @@ class DetectPartition(Partition):
     ) -> None:
         super().__init__(partition_id, context)
         self._rules_for = rules_for
-        self._changes: list[Change] = []
         self._reports: dict[str, JobReport] = {}
 
     def tick(self, observers: Observers) -> None:
@@ -90,8 +87,8 @@ class DetectPartition(Partition):
             reports = self._judge.reports(now_ns, force=bool(changes))
         self._reports.update((report.status.job, report) for report in reports)
         if changes:
-            self._hold(self._changes + changes)
-            self._save_at = 0.0
+            self._keep_unsaved(self._unsaved_changes + changes)
+            self._save_at = 0.0  # Alerts reach the outbox only with a checkpoint.
         if changes or reports:
             self._wake.set()
         if observers.on_reports and reports:
@@ -106,14 +103,8 @@ class DetectPartition(Partition):
     def _apply(self, frame: bytes) -> None:
         self._judge.apply(WINDOWS.decode(frame), time.time_ns())
 
-    async def _save(self, lease: Lease, offset: int) -> None:
-        snapshot = self._judge.snapshot()
-        changes, self._changes = self._changes, []
-        try:
-            await lease.save(snapshot, offset, changes)
-        except BaseException:
-            self._hold(changes + self._changes)
-            raise
+    def _snapshot(self) -> bytes:
+        return self._judge.snapshot()
 
     async def _publish(self, lease: Lease) -> None:
         reports, self._reports = self._reports, {}
@@ -123,9 +114,3 @@ class DetectPartition(Partition):
         except BaseException:
             self._reports = reports | self._reports
             raise
-
-    def _hold(self, changes: list[Change]) -> None:
-        self._changes = changes[-MAX_UNSAVED_CHANGES:]
-        if excess := len(changes) - len(self._changes):
-            text = f"{self.id} drops its oldest alerts, which Redis has not taken"
-            self._monitor.trouble("changes_dropped", text, excess)

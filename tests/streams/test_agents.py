@@ -139,9 +139,9 @@ def test_nothing_is_committed_before_its_windows_are_acknowledged():
     on_rig(scenario)
 
 
-def test_a_pulse_vouches_only_for_what_was_just_read_to_its_end():
+def test_a_pulse_names_only_partitions_that_were_just_read_to_their_end():
     async def scenario(rig):
-        await until(lambda: rig.bus.pulses[-1:] == [[0]], "a pulse that vouches")
+        await until(lambda: rig.bus.pulses[-1:] == [[0]], "a pulse that names the partition")
         rig.bus.deaf = True
         await until(lambda: rig.bus.pulses[-1] == [], "a pulse that does not")
 
