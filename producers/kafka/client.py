@@ -12,10 +12,10 @@ from kafka import KafkaAdminClient, KafkaProducer, errors
 
 from rankwatch.batches import Batch
 from rankwatch.errors import RankwatchError, ServiceError, SettingsError
-from rankwatch.producers.kafka.frames import frames
 from rankwatch.producers.kafka.login import check_login, refusal
 from rankwatch.security import RefusedError, kafka_security
 from rankwatch.settings import Settings
+from rankwatch.wire import frames
 
 log = logging.getLogger(__name__)
 

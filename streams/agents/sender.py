@@ -1,16 +1,14 @@
-"""The join stage's output, on its way to the detect stage."""
+"""Sends the join stage's windows and pulses to the detect stage."""
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Iterator
-
-from msgspec.structs import replace
+from collections.abc import Iterable
 
 from rankwatch.errors import ServiceError
 from rankwatch.streams.agents.bus import Bus, Outgoing, TooLargeError
 from rankwatch.streams.agents.health import Monitor
 from rankwatch.windows import Pulse, Windows
-from rankwatch.wire import WINDOWS, fits_a_message
+from rankwatch.wire import WINDOWS, frames
 
 _FULL_BYTES = 16 << 20
 _RETRY_S = 0.5
@@ -55,7 +53,7 @@ class WindowSender:
             await self._drained.wait_for(lambda: not self.full)
 
     async def acknowledged(self) -> None:
-        """Wait for all that was put before this call."""
+        """Wait until every message queued before this call is acknowledged or dropped."""
         goal = self._settled + len(self._queue)
         async with self._drained:
             await self._drained.wait_for(lambda: self._settled >= goal)
@@ -72,7 +70,7 @@ class WindowSender:
                 await asyncio.sleep(_RETRY_S)
 
     async def _send_queue(self) -> None:
-        """All after a failure is sent again too, so that a job's newest window arrives last."""
+        """A failed message is resent with all later ones, so a job's newest window arrives last."""
         sends = [self._send(message, self.failing) for message in self._queue]
         outcomes = await asyncio.gather(*sends)
         self.failing = not all(outcomes)
@@ -84,7 +82,9 @@ class WindowSender:
 
     async def _send(self, message: Outgoing, is_retry: bool) -> bool:
         if is_retry and message.key is None:
-            return True  # A late pulse would vouch for a moment that it knows nothing of.
+            # Drop a delayed pulse. The detect stage would read it as "caught up now", and could
+            # take the outage's silence for a hang.
+            return True
         try:
             await self._bus.send(message)
         except TooLargeError:
@@ -101,36 +101,3 @@ class WindowSender:
 
     def _drop(self, reason: str) -> None:
         self._monitor.trouble("windows_dropped", reason)
-
-
-def frames(message: Windows) -> Iterator[bytes | None]:
-    """Encode a message, in parts if it is too large. None stands for a part that cannot fit."""
-    frame = WINDOWS.encode(message)
-    if fits_a_message(frame):
-        yield frame
-        return
-    parts = _halves(message)
-    if not parts:
-        yield None
-    for part in parts:
-        yield from frames(part)
-
-
-def _halves(message: Windows) -> list[Windows]:
-    """The detect stage takes a group only with a window that names it. The goodbye goes last."""
-    windows, skips, groups = message.windows, message.skips, list(message.groups.items())
-    early = replace(message, goodbye=False)
-    if half := (len(windows) + len(skips)) // 2:
-        rest = max(0, half - len(windows))
-        first = replace(early, windows=windows[:half], skips=skips[:rest])
-        second = replace(message, windows=windows[half:], skips=skips[rest:])
-        for part in (first, second):
-            named = {lane.digest for window in part.windows for lane in window.lanes}
-            part.groups = {digest: members for digest, members in groups if digest in named}
-        return [first, second]
-    if half := len(groups) // 2:  # The window goes twice, which does no harm.
-        return [
-            replace(early, groups=dict(groups[:half])),
-            replace(message, groups=dict(groups[half:])),
-        ]
-    return []

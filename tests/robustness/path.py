@@ -6,18 +6,16 @@ import orjson
 
 from rankwatch.batches import Batch, Chunk
 from rankwatch.incidents import Change
-from rankwatch.producers.kafka import frames as kafka_frames
 from rankwatch.rules import Rules
 from rankwatch.sinks.redis import history, layout
 from rankwatch.sinks.redis.brief import brief, headline
 from rankwatch.sinks.slack import message
 from rankwatch.status import JobReport
-from rankwatch.streams.agents import sender
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
-from rankwatch.wire import BATCHES, WINDOWS
+from rankwatch.wire import BATCHES, WINDOWS, frames
 from tests.support.records import EPOCH
 
 # Low thresholds, so that a short input reaches every detector.
@@ -37,7 +35,7 @@ class WholePath:
         self._sent[meta.process] = first + len(events)
         chunks = [Chunk(meta, "file", first, events, **chunk)]
         batch = Batch("job", meta.host or "host", chunks, goodbye=goodbye)
-        for frame in kafka_frames.frames(batch):
+        for frame in frames(batch):
             for batch in BATCHES.decode_in_parts(frame):
                 self._forward(self._joiner.apply(batch, self.now))
 
@@ -63,7 +61,7 @@ class WholePath:
 
     def _forward(self, messages):
         for windows in messages:
-            for frame in sender.frames(windows):
+            for frame in frames(windows):
                 self._judge.apply(WINDOWS.decode(frame), self.now)
 
 

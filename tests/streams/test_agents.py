@@ -3,25 +3,21 @@
 import asyncio
 import contextlib
 import queue
-import random
 import time
 
 import pytest
 
 from rankwatch.errors import ServiceError, TooNewError
-from rankwatch.events import Meta
-from rankwatch.limits import MAX_MESSAGE_BYTES
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import embedded
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents.bus import PartitionId
 from rankwatch.streams.agents.memory import MemoryBus
 from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.sender import frames
 from rankwatch.streams.agents.stages import Observers
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.join.joiner import Joiner
-from rankwatch.windows import Lane, Pulse, Window, Windows
+from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
 from tests.support.live_job import SPANS, later, stuck_job, until
 
@@ -203,25 +199,6 @@ def test_a_newer_snapshot_ends_the_worker_and_is_kept(stage, kind):
         assert (lease.snapshot, lease.next_offset) == (snapshot, 500)
 
     asyncio.run(main())
-
-
-def test_a_large_message_is_split_by_process():
-    noise = random.Random(1)
-
-    def window(rank, size):
-        lanes = [Lane("coll", "pair", f"pair-{rank // 2}", None, 0, 0)]
-        return Window(Meta(0, 1, rank), 0, 0, 0, lanes=lanes, place=noise.randbytes(size).hex())
-
-    windows = [window(rank, 300_000) for rank in range(7)] + [window(7, 2 * MAX_MESSAGE_BYTES)]
-    groups = {f"pair-{pair}": [2 * pair, 2 * pair + 1] for pair in range(4)}
-    parts = list(frames(Windows("job", "host", windows, groups)))
-
-    assert parts.pop() is None
-    assert max(map(len, parts)) <= MAX_MESSAGE_BYTES
-    messages = [WINDOWS.decode(part) for part in parts]
-    assert [each for message in messages for each in message.windows] == windows[:7]
-    for message in messages:
-        assert message.groups.keys() == {each.lanes[0].digest for each in message.windows}
 
 
 def test_the_watchdog_gives_up_with_the_last_fault():

@@ -3,8 +3,8 @@ import random
 from rankwatch.batches import Batch, Chunk, Skips
 from rankwatch.events import Begin, End, Meta
 from rankwatch.limits import MAX_MESSAGE_BYTES
-from rankwatch.producers.kafka.frames import frames
-from rankwatch.wire import BATCHES
+from rankwatch.windows import Lane, Window, Windows
+from rankwatch.wire import BATCHES, WINDOWS, frames
 from tests.support.tailing import Receiver
 
 
@@ -47,3 +47,22 @@ def test_one_oversized_event_is_cut_short(caplog):
     assert end.id == 5
     assert text.startswith(end.error)
     assert "too large" in caplog.text
+
+
+def test_a_large_message_is_split_by_process():
+    noise = random.Random(1)
+
+    def window(rank, size):
+        lanes = [Lane("coll", "pair", f"pair-{rank // 2}", None, 0, 0)]
+        return Window(Meta(0, 1, rank), 0, 0, 0, lanes=lanes, place=noise.randbytes(size).hex())
+
+    windows = [window(rank, 300_000) for rank in range(7)] + [window(7, 2 * MAX_MESSAGE_BYTES)]
+    groups = {f"pair-{pair}": [2 * pair, 2 * pair + 1] for pair in range(4)}
+    parts = list(frames(Windows("job", "host", windows, groups)))
+
+    assert parts.pop() is None
+    assert max(map(len, parts)) <= MAX_MESSAGE_BYTES
+    messages = [WINDOWS.decode(part) for part in parts]
+    assert [each for message in messages for each in message.windows] == windows[:7]
+    for message in messages:
+        assert message.groups.keys() == {each.lanes[0].digest for each in message.windows}
