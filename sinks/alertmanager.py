@@ -127,7 +127,7 @@ class AlertmanagerSink:
         addresses = (settings.alertmanager or "").replace(",", " ").split() or [""]
         self._replicas = {number: _endpoint(address) for number, address in enumerate(addresses, 1)}
         self._troubles: dict[int, str] = {}
-        # A repeat that overtook an alert's end would make it fire again.
+        # If a periodic repeat arrived after an alert's end, the alert would fire again.
         self._in_order = asyncio.Lock()
         self._silences: Sequence[Silence] = []
         self._silences_changed = asyncio.Event()

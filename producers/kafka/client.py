@@ -189,14 +189,14 @@ class Publisher:
         while not self._closed:
             try:
                 self._connect_and_send()
-            except Exception as error:  # Whatever the client raises, the queue must go out.
+            except Exception as error:  # If this thread ended, nothing would be sent again.
                 known = isinstance(error, RankwatchError)
                 cause = error if known else _unusable(self._settings, error)
                 self._tell(cause)
                 time.sleep(_REFUSED_RETRY_S if isinstance(cause, RefusedError) else _RETRY_S)
 
     def _tell(self, cause: Exception) -> None:
-        """Once for an outage, and once more if Kafka then turns out to refuse us."""
+        """Logs an outage once, and once more if Kafka then refuses this client."""
         news = not self._away
         if isinstance(cause, RefusedError) and str(cause) != self._refusal:
             news, self._refusal = True, str(cause)
@@ -224,7 +224,7 @@ class Publisher:
                 producer.close(timeout=0)
 
     def _oldest_of_each_key(self) -> list[tuple[int, _Message]]:
-        """With two of a key in flight, the second could arrive although the first expired."""
+        """One message per key at a time: with two, the second could arrive and the first expire."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             oldest: dict[bytes, tuple[int, _Message]] = {}

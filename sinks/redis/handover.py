@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 BEAT_S = 1.0
 DEAD_AFTER_BEATS = 10
-"""Beats of ours, not seconds, so that an outage of Redis makes no living run look dead."""
+"""Counted in successful writes, not seconds, or a Redis outage would make live runs look dead."""
 DELIVER_S = 11.0
 """Longer than a storm holds a message back."""
 
@@ -138,7 +138,7 @@ class Handover:
             await self._shown.hdel(self._key, run)
 
     async def _unchanged(self, before: dict[bytes, bytes] | None) -> dict[bytes, bytes]:
-        """The notes of other runs that are as they were when this one started."""
+        """The notes of other runs that have not changed since this run started."""
         with service_errors(self._shown):
             notes: Any = await self._shown.hgetall(self._key)
         notes.pop(self._run.encode(), None)
@@ -162,7 +162,8 @@ class Handover:
 
     async def _queue_ends(self, changes: Sequence[Change], at_ns: int | None = None) -> None:
         at_ns = at_ns or time.time_ns()
-        # A killed run may have sent changes that its note lacks, and no revision may repeat.
+        # Skip 100 revisions: a killed run may have sent some that its note lacks, and a repeated
+        # revision would be dropped as a duplicate.
         ends = [
             Change("resolve", unwatched(c.incident, at_ns), c.revision + 100, c.announce)
             for c in changes
@@ -177,7 +178,7 @@ class Handover:
                 await self._show_job(job, ids, at_ns or time.time_ns())
 
     async def _show_job(self, job: str, ids: Collection[str], at_ns: int) -> None:
-        """Unless someone has published the job since, which has closed them in the index."""
+        """Stores the incidents as ended, unless a newer report of the job has closed them."""
         queries = Queries(self._shown, self._settings)
         ranks = await queries.ranks(job, limit=2**31)
         status = await queries.job(job)

@@ -1,4 +1,4 @@
-"""Whom a channel was last told to blame, so that it hears when that is no longer true."""
+"""The culprits that a channel was last told of, so that it is told when they change."""
 
 import hashlib
 from contextlib import suppress

@@ -43,7 +43,7 @@ class Bus(Protocol):
         """The input of a stage."""
 
     def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
-        """The messages that an event carries, as long as their assignment lasts."""
+        """The messages that an event carries. It stops early after a rebalance."""
 
     async def send(self, message: Outgoing) -> None:
         """Return once it is acknowledged. Sends started in order arrive in order."""

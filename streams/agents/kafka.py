@@ -99,7 +99,7 @@ class KafkaBus:
     async def send(self, message: Outgoing) -> None:
         frame, key, partition = message
         try:
-            async with self._in_order:  # A send waits its turn when the producer's batch is full.
+            async with self._in_order:  # Sends that wait on a full batch could be reordered.
                 delivery = await self.app.producer.send(
                     self._topics["detect"], key, frame, partition, None, None
                 )
@@ -226,7 +226,7 @@ class Worker:
         return self._watchdog.overdue
 
     def why_unready(self) -> str | None:
-        """Why it is not at work, whoever's fault that is. Any thread may ask."""
+        """Why it is not consuming, an outage included. Any thread may ask."""
         return "it is stopping" if self._stopping else self.why_stalled() or self._unready
 
     async def _consume(self) -> None:
