@@ -67,24 +67,24 @@ class Replay:
         waiting = self._tracks[::-1]
         unopened = Counter(track.source for track in waiting)
         cursors: list[Cursor] = []
-        outbox = _Outbox()
+        batcher = _Batcher()
         now_ns = heard_ns = waiting[-1].start_ns
         end_ns = now_ns + SECOND
         while waiting or cursors:
             while waiting and waiting[-1].start_ns <= end_ns:
                 track = waiting.pop()
                 unopened[track.source] -= 1
-                cursors.append(Cursor(self._parts(track.files, outbox)))
-            if outbox.collect(cursors, end_ns):
+                cursors.append(Cursor(self._parts(track.files, batcher)))
+            if batcher.collect(cursors, end_ns):
                 heard_ns = end_ns
             cursors = [cursor for cursor in cursors if cursor.run]
             going = {(c.run.job, c.run.meta.source) for c in cursors if c.run} | set(+unopened)
-            reached_ns, batches = outbox.close_slice(end_ns, going)
+            reached_ns, batches = batcher.close_slice(end_ns, going)
             now_ns = max(now_ns, reached_ns)
             if batches:
                 yield now_ns, batches
             due = [cursor.due_ns for cursor in cursors] + [t.start_ns for t in waiting[-1:]]
-            end_ns = _next_end(end_ns, min(due, default=end_ns), heard_ns, outbox.watching)
+            end_ns = _next_end(end_ns, min(due, default=end_ns), heard_ns, batcher.watching)
 
     def _ignore(self, path: Path, reason: str) -> None:
         self.ignored.append(printable(f"{path}: {reason}"))
@@ -155,7 +155,7 @@ class Replay:
         return Run(job, meta, meta.process, file.id, offset_ns)
 
     def _parts(
-        self, files: list[TraceFile], outbox: "_Outbox"
+        self, files: list[TraceFile], batcher: "_Batcher"
     ) -> Iterator[tuple[Run, list[Event]]]:
         """Reads `files` in turn, and reports progress and skipped lines on the way."""
         for file in files:
@@ -168,10 +168,10 @@ class Replay:
                     meta, run = segment.meta, self._run(segment.meta, file)
                 self.read_bytes += reading.position - counted
                 counted = reading.position
-                outbox.note_skips(run, reading)
+                batcher.note_skips(run, reading)
                 yield run, segment.events
             self.read_bytes += file.size - counted
-            outbox.note_skips(run, reading)
+            batcher.note_skips(run, reading)
             if reading.failure:
                 self._ignore(file.path, f"read only in part: {reading.failure}")
 
@@ -187,7 +187,9 @@ def _next_end(end_ns: int, due_ns: int, heard_ns: int, watching: bool) -> int:
 
 
 @dataclass(slots=True)
-class _Process:
+class _Playhead:
+    """How far one process has been replayed."""
+
     run: Run
     last_ns: int
     """Its newest event, on the replay's clock."""
@@ -199,10 +201,10 @@ class _Process:
 @dataclass(slots=True)
 class _Source:
     last_ns: int
-    processes: dict[str, _Process] = field(default_factory=dict)
+    processes: dict[str, _Playhead] = field(default_factory=dict)
 
 
-class _Outbox:
+class _Batcher:
     """Gathers the events of one slice into batches, and speaks for the processes that had none."""
 
     def __init__(self) -> None:
@@ -241,7 +243,7 @@ class _Outbox:
         source = self._sources.get(key) or self._sources.setdefault(key, _Source(began_ns))
         process = source.processes.get(run.process)
         if process is None:
-            process = source.processes[run.process] = _Process(run, began_ns)
+            process = source.processes[run.process] = _Playhead(run, began_ns)
         first = self._sent[run.file, run.process]
         self._sent[run.file, run.process] = first + len(events)
         if process.chunks and process.run == run:
@@ -275,7 +277,7 @@ class _Outbox:
         self._skips.clear()
         return max(reached, default=end_ns), list(batches.values())
 
-    def _chunks(self, process: _Process, end_ns: int) -> list[Chunk]:
+    def _chunks(self, process: _Playhead, end_ns: int) -> list[Chunk]:
         run = process.run
         chunks = process.chunks or [Chunk(run.meta, run.file, self._sent[run.file, run.process])]
         process.chunks = []

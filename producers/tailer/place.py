@@ -22,8 +22,8 @@ class Place(NamedTuple):
     """More bytes will not change it."""
 
     @property
-    def lane(self) -> object:
-        """Files of one lane are read one after another."""
+    def series(self) -> object:
+        """Equal for the files of one rank, which are read one after another."""
         meta = self.meta
         if meta is None:
             return object()

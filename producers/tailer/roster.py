@@ -10,7 +10,7 @@ from rankwatch.batches import Batch, Skips
 from rankwatch.events import Meta
 from rankwatch.limits import MAX_PROCESSES_PER_HOST
 from rankwatch.producers.identity import Identity
-from rankwatch.producers.tailer.process import Process
+from rankwatch.producers.tailer.writer import Writer
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _Key = tuple[str, str]
 
 class Roster:
     def __init__(self, identity: Identity, sent: dict[str, int]) -> None:
-        self.processes: dict[str, Process] = {}
+        self.processes: dict[str, Writer] = {}
         self.has_ranks = False
         self.gone = False
         """Its pod is no more: each process is sent to its end, with a goodbye."""
@@ -41,7 +41,7 @@ class Roster:
         if meta.job and len(self._named_jobs) < 2:
             self._named_jobs.add(meta.job)
 
-    def process(self, meta: Meta, now_ns: int) -> Process | None:
+    def process(self, meta: Meta, now_ns: int) -> Writer | None:
         """The process that `meta` describes, or None if there is no room for another."""
         if known := self.processes.get(meta.process):
             return known
@@ -56,7 +56,7 @@ class Roster:
             return None
         self.notice(meta)
         only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else None
-        process = self.processes[meta.process] = Process(
+        process = self.processes[meta.process] = Writer(
             meta, self._identity.job(meta.job, only), now_ns
         )
         return process
@@ -74,11 +74,11 @@ class Roster:
         return self._sent_before | {part.name: part.sent for part in parts}
 
     def batches(
-        self, now_ns: int, skips: Iterable[tuple[Process, Skips]], goodbye: bool
+        self, now_ns: int, skips: Iterable[tuple[Writer, Skips]], goodbye: bool
     ) -> list[Batch]:
         """A batch for each job and host that has news, or is due a heartbeat."""
         goodbye |= self.gone
-        live: defaultdict[_Key, list[Process]] = defaultdict(list)
+        live: defaultdict[_Key, list[Writer]] = defaultdict(list)
         for name, process in list(self.processes.items()):
             if now_ns - process.seen_ns > GONE_NS and not process.has_news:
                 del self.processes[name]
@@ -110,11 +110,11 @@ class Roster:
     def standstill(self, goodbye: bool) -> list[Batch]:
         return [replace(batch, goodbye=goodbye) for batch in self._passed_on]
 
-    def _key(self, process: Process) -> _Key:
+    def _key(self, process: Writer) -> _Key:
         return process.job, process.meta.host or self._hostname
 
 
-def _is_live(process: Process, now_ns: int) -> bool:
+def _is_live(process: Writer, now_ns: int) -> bool:
     return not process.dismissed and (not process.ending or now_ns - process.active_ns <= ENDED_NS)
 
 

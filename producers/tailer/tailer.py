@@ -12,11 +12,11 @@ from rankwatch.producers.tailer.discovery import Discovery
 from rankwatch.producers.tailer.files import Files
 from rankwatch.producers.tailer.placeholder import Placeholder
 from rankwatch.producers.tailer.pods import PodDiscovery
-from rankwatch.producers.tailer.process import Process, Sight
 from rankwatch.producers.tailer.roster import Roster
 from rankwatch.producers.tailer.rosters import Rosters
 from rankwatch.producers.tailer.trace import Trace
 from rankwatch.producers.tailer.volume import Volume
+from rankwatch.producers.tailer.writer import Sight, Writer
 
 POLL_BYTES = 2 << 20
 _LEAST_SHARE_BYTES = 16 << 10
@@ -96,7 +96,7 @@ class Tailer:
         now_ns = self._clock()
         self._survey(now_ns, located)
         self._tell_volume()
-        skips: defaultdict[Roster, list[tuple[Process, Skips]]] = defaultdict(list)
+        skips: defaultdict[Roster, list[tuple[Writer, Skips]]] = defaultdict(list)
         for trace in self._files:
             if skipped := trace.skips():
                 skips[trace.roster].append(skipped)
@@ -129,24 +129,24 @@ class Tailer:
         return True
 
     def _read(self, located: bool) -> bool:
-        """Gives each lane a share, the longest unserved first. Says whether the budget ran out."""
-        lanes: defaultdict[object, list[Trace]] = defaultdict(list)
+        """Shares the budget among ranks, the longest unserved first. Says whether it ran out."""
+        series: defaultdict[object, list[Trace]] = defaultdict(list)
         for trace in self._files:
             # While some files have no place, any of them may come before one not yet begun.
             if trace.has_work and (located or trace.reader.offset):
-                lanes[trace.roster, trace.place.lane].append(trace)
+                series[trace.roster, trace.place.series].append(trace)
         budget, cut_short = POLL_BYTES, False
-        queue = sorted(lanes.values(), key=lambda lane: max(trace.served_ns for trace in lane))
-        for index, lane in enumerate(queue):
+        queue = sorted(series.values(), key=lambda traces: max(trace.served_ns for trace in traces))
+        for index, traces in enumerate(queue):
             share = min(budget, max(_LEAST_SHARE_BYTES, budget // (len(queue) - index)))
-            cost = self._read_lane(lane, share)
+            cost = self._read_series(traces, share)
             budget = max(0, budget - cost)
-            cut_short |= cost >= share and any(trace.has_work for trace in lane)
+            cut_short |= cost >= share and any(trace.has_work for trace in traces)
         return cut_short
 
-    def _read_lane(self, lane: list[Trace], share: int) -> int:
+    def _read_series(self, traces: list[Trace], share: int) -> int:
         cost = 0
-        for trace in sorted(lane, key=lambda trace: trace.place.opened_ts):
+        for trace in sorted(traces, key=lambda trace: trace.place.opened_ts):
             if trace.place.meta:  # Even with no share left, so that it is reported as behind.
                 trace.roster.process(trace.place.meta, self._clock())
             if cost < share:

@@ -18,10 +18,10 @@ from rankwatch.producers.formats.decoder import Decoder, Segment
 from rankwatch.producers.formats.logs.reader import LogReader
 from rankwatch.producers.formats.native import NativeReader
 from rankwatch.producers.tailer.place import Place, find_place
-from rankwatch.producers.tailer.process import Part, Process, digest
 from rankwatch.producers.tailer.reader import Reader, Rewritten
 from rankwatch.producers.tailer.roster import Roster
 from rankwatch.producers.tailer.volume import KEPT_BYTES
+from rankwatch.producers.tailer.writer import Part, Writer, digest
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ _BYTES_PER_EVENT = 64  # Charged to the budget, for files that hold more than th
 class _Cursor:
     """Where this file stands among the events of one process."""
 
-    process: Process
+    process: Writer
     part: Part | None = None
     count: int = 0
     preamble: list[Event] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Trace:
         self._first_path = Path(self.reader.path)
         self._decoder = Decoder(self._first_path, seed, logs_only=bool(self.container_log))
         self._cursors: dict[str, _Cursor] = {}
-        self._last: Process | None = None
+        self._last: Writer | None = None
         self._headless = False
         self._finished = False
         self._piece_bytes = _GZIP_PIECE_BYTES
@@ -139,7 +139,7 @@ class Trace:
     @property
     def seed(self) -> list[Event]:
         """What a later reader of this path needs, if it finds no meta line."""
-        return self._seed if self._headless else self._writer()
+        return self._seed if self._headless else self._last_header()
 
     def continue_in(self, reader: Reader) -> None:
         """A container's log was rotated. Its next file means nothing without the ones before."""
@@ -252,7 +252,7 @@ class Trace:
             self.reader.close()
         return cost
 
-    def skips(self) -> tuple[Process, Skips] | None:
+    def skips(self) -> tuple[Writer, Skips] | None:
         """The lines that were of no use, and the process to whose job they are counted."""
         if not (self._decoder.skipped or self._abandoned) or not self._cursors:
             return None
@@ -295,7 +295,7 @@ class Trace:
         if self._finished and self.reader.unread:
             self._start([])
 
-    def _writer(self) -> list[Event]:
+    def _last_header(self) -> list[Event]:
         if self._last is None:
             return self._seed
         native = self._last.meta.source == NativeReader.name
@@ -309,7 +309,7 @@ class Trace:
                 self.reader.path,
                 self.reader.offset,
             )
-        self._start(self._writer())
+        self._start(self._last_header())
         self._look()
 
     def _fail(self, error: OSError) -> None:

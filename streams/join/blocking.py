@@ -1,7 +1,7 @@
 """A short cut for the commonest pair of events: a call that ends before anything else happens.
 
 Such a call never needs a place among the open ones, which halves its cost. The result is exactly
-that of `Process.apply`, and whatever is at all unusual is left to it. The loop here is a quarter
+that of `ProcessState.apply`, and whatever is at all unusual is left to it. The loop here is a quarter
 of the pipeline's time, so it repeats that method's sums rather than share them through calls.
 """
 
@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from rankwatch.events import Begin, End, Event, Heartbeat
 
 if TYPE_CHECKING:
-    from rankwatch.streams.join.process import Process
+    from rankwatch.streams.join.state import ProcessState
 
 
-def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator[Event]:
+def take_blocking_calls(process: "ProcessState", events: Iterator[Event]) -> Iterator[Event]:
     """Apply those calls, and yield the other events. Each must be applied before reading on."""
     calls, early_ends, marker = process.calls, process.early_ends, process.marker
     for event in events:
@@ -26,7 +26,7 @@ def take_blocking_calls(process: "Process", events: Iterator[Event]) -> Iterator
             yield event
 
 
-def _take_run(process: "Process", events: Iterator[Event]) -> tuple[Event, ...]:
+def _take_run(process: "ProcessState", events: Iterator[Event]) -> tuple[Event, ...]:
     """Apply calls until something else comes. Returns what was read and not applied."""
     lanes, operations, marker = process.lanes, process.operations, process.marker
     busy_until, wait_ns = marker.busy_until, marker.wait_ns

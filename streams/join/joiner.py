@@ -9,7 +9,7 @@ from rankwatch.limits import (
     MAX_PROCESSES_PER_HOST,
     MAX_UNPACKED_SNAPSHOT_BYTES,
 )
-from rankwatch.streams.join.process import Process
+from rankwatch.streams.join.state import ProcessState
 from rankwatch.streams.join.window import take_window
 from rankwatch.units import SECOND
 from rankwatch.windows import Windows
@@ -26,7 +26,7 @@ _MARKS_PER_WINDOW = 128
 class _Followed(msgspec.Struct, gc=False):
     """A process, and how far its producers have read."""
 
-    process: Process
+    process: ProcessState
     files: dict[str, int] = {}
     """How many events of each file have been applied."""
     now_ns: int = 0
@@ -134,7 +134,7 @@ class Joiner:
     def _follow(host: _Host, chunk: Chunk) -> _Followed:
         if len(host.processes) >= MAX_PROCESSES_PER_HOST:
             raise OverflowError(f"more than {MAX_PROCESSES_PER_HOST} processes on one host")
-        followed = host.processes[chunk.meta.process] = _Followed(Process.start(chunk.meta))
+        followed = host.processes[chunk.meta.process] = _Followed(ProcessState.start(chunk.meta))
         return followed
 
     def _emit(self, key: tuple[str, str], now_ns: int) -> list[Windows]:

@@ -4,7 +4,7 @@ from rankwatch.events import Begin
 from rankwatch.limits import MAX_OPERATIONS
 from rankwatch.packing import pack
 from rankwatch.streams.join.lanes import LaneKey
-from rankwatch.streams.join.process import Process
+from rankwatch.streams.join.state import ProcessState
 from rankwatch.windows import OpenCall, Window
 
 _CALLS_PER_LANE = 2
@@ -12,7 +12,7 @@ _MAX_PHASES = 8
 _RECENT_SPANS = 64
 
 
-def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Window:
+def take_window(process: ProcessState, now_ns: int, behind: bool, age_ns: int) -> Window:
     """The process's window. Marks and signatures move into it, and are not reported again."""
     groups, marker, beat = process.groups, process.marker, process.facts.heartbeat
     marks, marker.unsent = marker.unsent, []
@@ -59,7 +59,7 @@ def take_window(process: Process, now_ns: int, behind: bool, age_ns: int) -> Win
     return window
 
 
-def _phases(process: Process) -> tuple[list[Begin], str]:
+def _phases(process: ProcessState) -> tuple[list[Begin], str]:
     """The open phases and opaque spans, and the name of the innermost phase among them."""
     phases, innermost = [], ""
     for span in process.spans.values():
@@ -73,7 +73,7 @@ def _phases(process: Process) -> tuple[list[Begin], str]:
     return phases, innermost
 
 
-def _has_unseen_begin(process: Process) -> bool:
+def _has_unseen_begin(process: ProcessState) -> bool:
     """Whether the span that the process is in, or failed in, has lost its begin."""
     for end in process.early_ends.values():
         if end.error and end.id > process.last_done_id:
@@ -88,7 +88,7 @@ def _has_unseen_begin(process: Process) -> bool:
     return beat.id is not None and beat.id > process.last_id and beat.id not in process.early_ends
 
 
-def _oldest_calls(process: Process) -> list[OpenCall]:
+def _oldest_calls(process: ProcessState) -> list[OpenCall]:
     calls = []
     if process.failed and process.failed[3] == process.last_done_id:
         begin, key, error, _ = process.failed

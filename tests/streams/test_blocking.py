@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from lab.playback import DATA
 from rankwatch.events import Begin, End, Event
 from rankwatch.streams.join.blocking import take_blocking_calls
-from rankwatch.streams.join.process import Process
+from rankwatch.streams.join.state import ProcessState
 
 RECORDING = sorted((DATA / "slow30-3d").glob("*.jsonl.gz"))
 
@@ -52,7 +52,7 @@ def test_both_ways_give_the_same_state(seed):
     meta, events = recorded(seed % len(RECORDING))
     for _ in range(seed):
         damage(events, dice)
-    short, long = Process.start(meta), Process.start(meta)
+    short, long = ProcessState.start(meta), ProcessState.start(meta)
     while events:
         size = dice.randrange(1, 40)
         chunk, events = events[:size], events[size:]
@@ -63,7 +63,7 @@ def test_both_ways_give_the_same_state(seed):
 
 def test_most_of_a_recorded_job_takes_the_short_cut():
     meta, events = recorded(2)
-    process = Process.start(meta)
+    process = ProcessState.start(meta)
     process.apply(events[:200])
     others = 0
     for event in take_blocking_calls(process, iter(events[200:])):

@@ -45,7 +45,9 @@ class _Record(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Process:
+class _Communicators:
+    """The communicators of one process."""
+
     host: str
     handles: dict[str, Communicator] = field(default_factory=dict)
     """By pointer."""
@@ -64,7 +66,7 @@ class NcclLog:
         self._out = out
         self._stamps = Stamps(out)
         self._warnings = Warnings(out, self._stamps)
-        self._processes: dict[int, dict[str, _Process]] = {}
+        self._processes: dict[int, dict[str, _Communicators]] = {}
         """By pid and host: in containers, the processes of all hosts have the same pids."""
         self._info_is_timed = True
         self._merged = False
@@ -107,7 +109,7 @@ class NcclLog:
         elif "Init COMPLETE" in body:
             self._out.skip(record.number, "a damaged Init line")
 
-    def _process(self, record: _Record, pointer: str | None = None) -> _Process:
+    def _process(self, record: _Record, pointer: str | None = None) -> _Communicators:
         hosts = self._processes.get(record.pid) or keep(self._processes, record.pid, {})
         if process := hosts.get(record.host):
             return process
@@ -117,7 +119,7 @@ class NcclLog:
                 return process
             if glued and record.prefix and pointer is None:
                 return process
-        return keep(hosts, record.host, _Process(record.host))
+        return keep(hosts, record.host, _Communicators(record.host))
 
     def _call(self, record: _Record) -> None:
         call = CALL.match(record.body)
@@ -146,7 +148,7 @@ class NcclLog:
             comm.owner.call(comm, begin, time_in(record.prefix) if record.prefix else None)
             self.told = True
 
-    def _all_processes(self) -> list[_Process]:
+    def _all_processes(self) -> list[_Communicators]:
         return [process for hosts in self._processes.values() for process in hosts.values()]
 
     def _stop_counting(self) -> None:
@@ -178,7 +180,7 @@ class NcclLog:
             if process.handles.get(life["comm"]) is closed:
                 del process.handles[life["comm"]]
 
-    def _open(self, record: _Record, process: _Process, life: re.Match[str]) -> None:
+    def _open(self, record: _Record, process: _Communicators, life: re.Match[str]) -> None:
         index, size, device = int(life["index"]), int(life["size"]), int(life["device"])
         identity = _identity(life["rest"], size, process)
         if identity is None or not index < size <= MAX_WORLD:
@@ -197,7 +199,7 @@ class NcclLog:
         rank.join(comm, rank_in(record.prefix), time_in(record.prefix))
 
 
-def _identity(fields: str, size: int, process: _Process) -> str | None:
+def _identity(fields: str, size: int, process: _Communicators) -> str | None:
     """What all members call a communicator. Many versions give a split no id of its own."""
     if found := _ID.search(fields):
         return found[1]

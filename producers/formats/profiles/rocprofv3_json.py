@@ -61,7 +61,9 @@ class _Metadata(msgspec.Struct):
     node: _Node = msgspec.field(default_factory=_Node)
 
 
-class _Process(msgspec.Struct):
+class _ToolOutput(msgspec.Struct):
+    """What the profiler recorded in one process."""
+
     buffer_records: _Records
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
     strings: _Strings = msgspec.field(default_factory=_Strings)
@@ -69,7 +71,7 @@ class _Process(msgspec.Struct):
 
 
 class _Results(msgspec.Struct):
-    processes: list[_Process] = msgspec.field(name="rocprofiler-sdk-tool")
+    processes: list[_ToolOutput] = msgspec.field(name="rocprofiler-sdk-tool")
 
 
 class RocprofJsonReader(Document):
@@ -79,7 +81,7 @@ class RocprofJsonReader(Document):
     def _parse(self, data: bytearray) -> None:
         emit([self._run(process) for process in self._json(data, _Results).processes], self._out)
 
-    def _run(self, process: _Process) -> Run:
+    def _run(self, process: _ToolOutput) -> Run:
         run = Run(process.metadata.pid, process.metadata.node.hostname)
         symbols = {s.kernel_id: s.formatted_kernel_name for s in process.kernel_symbols}
         functions = {

@@ -106,7 +106,9 @@ class _Call(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Process:
+class _CallHistory:
+    """What the calls of one process have shown so far."""
+
     host: str
     pid: int
     meta: Meta | None = None
@@ -125,7 +127,7 @@ class InspectorReader(LineReader):
 
     def __init__(self, out: Output) -> None:
         super().__init__(out)
-        self._processes: dict[tuple[str, int], _Process] = {}
+        self._processes: dict[tuple[str, int], _CallHistory] = {}
 
     @staticmethod
     def recognises(line: bytes) -> bool:
@@ -144,7 +146,7 @@ class InspectorReader(LineReader):
         if (call := _call(line)) is None:
             return
         key = name(line.metadata.hostname.strip()), line.metadata.pid
-        process = self._recall(self._processes, key, lambda: _Process(*key))
+        process = self._recall(self._processes, key, lambda: _CallHistory(*key))
         if len(process.comms) < MAX_GROUPS:
             process.comms[call.comm] = None
         if process.meta is None:
@@ -158,14 +160,14 @@ class InspectorReader(LineReader):
             meta = self._identify(process, call.start)
         self._out.emit(meta, self._events(process, call))
 
-    def _release(self, process: _Process) -> None:
+    def _release(self, process: _CallHistory) -> None:
         calls, process.held = process.held, []
         process.comparable = _in_order(calls)
         meta = self._identify(process, min(call.start for call in calls))
         for call in calls:
             self._out.emit(meta, self._events(process, call))
 
-    def _identify(self, process: _Process, ts: int) -> Meta:
+    def _identify(self, process: _CallHistory, ts: int) -> Meta:
         world = _world(process.comms)
         process.largest = max(comm.n_ranks for comm in process.comms)
         process.begun = 0
@@ -182,7 +184,7 @@ class InspectorReader(LineReader):
         )
         return process.meta
 
-    def _events(self, process: _Process, call: _Call) -> list[Event]:
+    def _events(self, process: _CallHistory, call: _Call) -> list[Event]:
         span = process.begun
         process.begun += 1
         # The plugin counts each operation of a communicator apart.

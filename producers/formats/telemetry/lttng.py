@@ -33,7 +33,9 @@ _EPOCH = date(1970, 1, 1)
 
 
 @dataclass(slots=True)
-class _Process:
+class _Endpoint:
+    """One process that sends and receives, and its open requests."""
+
     meta: Meta
     begun: int = 0
     requests: dict[int, int] = field(default_factory=dict)
@@ -45,7 +47,7 @@ class LttngReader(LineReader):
 
     def __init__(self, out: Output) -> None:
         super().__init__(out)
-        self._processes: dict[tuple[object, ...], _Process] = {}
+        self._processes: dict[tuple[object, ...], _Endpoint] = {}
         self._now_ns = 0
 
     @staticmethod
@@ -75,7 +77,7 @@ class LttngReader(LineReader):
         host, pid = event["host"], fields.get("vpid")
         key = host, fields.get("pid_ns"), pid
         process = self._recall(
-            self._processes, key, lambda: _Process(self._meta(ts, host, pid, key))
+            self._processes, key, lambda: _Endpoint(self._meta(ts, host, pid, key))
         )
         earlier = process.requests.pop(fields["request"], None)
         if earlier is not None:
@@ -96,7 +98,7 @@ class LttngReader(LineReader):
             gaps=("records",),
         )
 
-    def _begin(self, process: _Process, ts: int, kind: str, fields: dict[str, int]) -> None:
+    def _begin(self, process: _Endpoint, ts: int, kind: str, fields: dict[str, int]) -> None:
         requests = process.requests
         if len(requests) >= MAX_OPEN_SPANS:
             self._out.emit(process.meta, [Cancel(ts, requests.pop(next(iter(requests))))])

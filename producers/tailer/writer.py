@@ -40,7 +40,9 @@ class Sight:
     """A time at or before the look that showed where they end."""
 
 
-class Process:
+class Writer:
+    """A traced process, as the tailer knows it from the files that it writes."""
+
     def __init__(self, meta: Meta, job: str, now_ns: int) -> None:
         self.meta = meta
         self.job = job

@@ -34,7 +34,7 @@ V = TypeVar("V")
 
 
 @dataclass(slots=True)
-class Process:
+class ProcessState:
     """All that is known of one process. Repeated records change nothing.
 
     It and its parts are dataclasses, whose fields Python sets far faster than a Struct's.
@@ -75,7 +75,7 @@ class Process:
     facts: Facts = field(default_factory=Facts)
 
     @classmethod
-    def start(cls, meta: Meta) -> "Process":
+    def start(cls, meta: Meta) -> "ProcessState":
         return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts, enqueues=meta.enqueues)
 
     def feed(self, events: Iterable[Event]) -> None:
