@@ -1,8 +1,8 @@
 """Reads Kubernetes manifests, finds their pods, and writes them back with their comments."""
 
-import codecs
 import copy
 import io
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -122,11 +122,10 @@ class Document:
 def parse(data: bytes, source: str) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise InputError(f"{source} is over {MAX_BYTES >> 20} MiB: split it")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError:
-        raise InputError(f"{source} is not UTF-8: save it in that encoding") from None
+        raise InputError(f"{source} is not UTF-8, UTF-16 or UTF-32: save it as UTF-8") from None
     documents, line = [], 1
     for part in _DOCUMENT_START.split(text):
         documents.append(Document(part, line, source))
@@ -164,7 +163,7 @@ def _styled_like(text: str) -> YAML:
 
 
 def _quote_ambiguous(node: Any) -> None:
-    """Only in what was added: the user's own words keep the meaning that they had."""
+    """Quotes added strings that YAML 1.1 would read as another type, and none of the user's."""
     if isinstance(node, list):
         for item in node:
             _quote_ambiguous(item)

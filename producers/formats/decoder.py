@@ -4,7 +4,6 @@ Its result does not depend on how the bytes are cut into pieces. It does no I/O,
 format may read its `companions` at the end.
 """
 
-import codecs
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -24,7 +23,7 @@ MAX_JUNK_BYTES = 4 << 20
 MAX_JUNK_LINES = 100_000
 """Past either bound, a binary file is rejected, and a text file is searched only for markers."""
 _PIECE_BYTES = 128 << 10
-_OPENING_BYTES = 64 << 10  # Of a JSON document, in which its signature must lie.
+_OPENING_BYTES = 64 << 10  # A JSON document's signature must lie within these.
 _HEAD_BYTES = 16  # Enough for any magic number, and less than any record.
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
@@ -33,7 +32,7 @@ _ARCHIVES = {
     b"BZh9": "bzip2",
 }
 _CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
-_BINARY_SHARE = 0.02  # Of control bytes. Random bytes hold 0.09.
+_BINARY_SHARE = 0.02  # A file with more control bytes is binary. Random bytes have 0.09.
 _TOO_LONG = f"the line is longer than {MAX_LINE_BYTES:,} bytes"
 
 
@@ -141,8 +140,6 @@ class Decoder:
                 return
             self._head = None
             self._inspect(data[:_HEAD_BYTES])
-            if self._transcoder:
-                data = data.removeprefix(codecs.BOM_UTF8)
         if self._transcoder:
             self._read_text(self._transcoder.feed(data))
         elif self._reader:
@@ -167,7 +164,7 @@ class Decoder:
             self._read_lines(text)
 
     def _seek_document(self, before: bytes, text: bytes) -> bytes:
-        """Chooses a reader if the file opens as its JSON document. Returns the text still due."""
+        """Chooses a reader if the file opens as its JSON document. Returns the text left to read."""
         opening = before + text[: _OPENING_BYTES - len(before)]
         if opening.lstrip()[:1] not in (b"", b"{"):
             self._opening = None
@@ -188,7 +185,7 @@ class Decoder:
         while text and self._reader is None and not self._deep:
             room = MAX_JUNK_BYTES - self._junk_bytes
             piece, text = text[:room], text[room:]
-            self._junk_bytes += len(piece) - piece.count(0)  # A hole may have any size.
+            self._junk_bytes += len(piece) - piece.count(0)  # NULs are holes, not junk.
             self._control_bytes += len(piece) - len(piece.translate(None, _CONTROL))
             self._read_blocks(self._lines.feed(piece))
             if self._reader is None and self._junk_bytes == MAX_JUNK_BYTES:

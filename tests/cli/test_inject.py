@@ -77,7 +77,7 @@ def test_no_line_is_lost_but_the_command():
     assert after[:5] == before[:5]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_file_saved_on_windows_gives_the_same(encoding):
     assert run_inject(JOB.replace("\n", "\r\n").encode(encoding)).stdout == run_inject(JOB).stdout
 

@@ -24,6 +24,13 @@ FORMS = {
     "holes": b"\0" * 99 + TRACE.replace(b"\n", b"\n\0\0"),
     "utf-16": TRACE.decode().encode("utf-16"),
     "utf-16 without a mark": TRACE.decode().encode("utf-16-be"),
+    "a short hole": b"\0" + TRACE,
+    "a hole after the first byte": b"\n" + b"\0" * 99 + TRACE,
+    "utf-16-le": TRACE.decode().encode("utf-16-le"),
+    "utf-32": TRACE.decode().encode("utf-32"),
+    "utf-32-be with a mark": ("\ufeff" + TRACE.decode()).encode("utf-32-be"),
+    "utf-32-le": TRACE.decode().encode("utf-32-le"),
+    "utf-32-be": TRACE.decode().encode("utf-32-be"),
     "gzip": gzip.compress(TRACE),
     "gzip members": gzip.compress(TRACE[:70]) + gzip.compress(TRACE[70:]) + b"\0" * 9,
 }

@@ -1,6 +1,7 @@
 """Turns pieces of a text file into blocks of whole UTF-8 lines, in bounded memory."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,12 +9,9 @@ from typing import NamedTuple
 from rankwatch.limits import MAX_LINE_BYTES
 
 _HOLE = re.compile(rb"\0+")
-_ENCODINGS = (
-    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),
-    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
-    (re.compile(rb"(?:[^\0]\0){4}"), "utf-16-le"),
-    (re.compile(rb"(?:\0[^\0]){4}"), "utf-16-be"),
-)
+# UTF-16 and UTF-32 have up to three NULs in a row, between single characters. Others are holes.
+_HOLE_IN_ANY_ENCODING = re.compile(rb"\0{4,}|\0+(?=[^\0]{4})")
+_HEAD_BYTES = 16
 
 
 class Block(NamedTuple):
@@ -27,11 +25,13 @@ class Transcoder:
     """Converts to UTF-8 from the encoding that the first bytes of a file show."""
 
     def __init__(self, head: bytes) -> None:
-        encoding = next((name for mark, name in _ENCODINGS if mark.match(head)), None)
-        self._decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+        # A log that was truncated under its writer starts with a hole, which is not text.
+        encoding = json.detect_encoding(_HOLE_IN_ANY_ENCODING.sub(b"", head[:_HEAD_BYTES]))
+        self._is_utf8 = encoding == "utf-8"
+        self._decoder = codecs.getincrementaldecoder(encoding)("replace")
 
     def feed(self, data: bytes) -> bytes:
-        return self._decoder.decode(data).encode() if self._decoder else data
+        return data if self._is_utf8 else self._decoder.decode(data).encode()
 
 
 class Lines:

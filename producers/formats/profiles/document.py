@@ -1,6 +1,6 @@
 """What the formats that are parsed in one piece have in common."""
 
-import re
+import codecs
 from abc import abstractmethod
 from typing import TypeVar
 
@@ -11,11 +11,11 @@ from rankwatch.producers.formats.base.format import Output, Reader
 
 T = TypeVar("T")
 
-_CONTROL = re.compile(r"[\x00-\x1f]")
+_CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
 class Document(Reader):
-    """Collects the file's bytes. A JSON format is recognised by its `signature`, not by a line."""
+    """Collects the file's bytes."""
 
     whole = True
 
@@ -38,14 +38,23 @@ class Document(Reader):
     def _parse(self, data: bytearray) -> None:
         """Emits the events of the complete file."""
 
+
+class JsonDocument(Document):
+    """A JSON format. It is recognised by its `signature`, not by a line."""
+
+    def __init__(self, out: Output) -> None:
+        super().__init__(out)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self, block: bytes, line: int, count: int) -> None:
+        # Profilers copy the names of kernels and threads into their output unescaped, with any
+        # control characters and invalid UTF-8 that they hold. JSON allows neither.
+        text = bytearray(self._utf8.decode(block), "utf-8")  # It translates faster than bytes.
+        self._data += text.translate(_CONTROL_TO_SPACE)
+
     def _json(self, data: bytearray, shape: type[T]) -> T:
         try:
-            try:
-                return msgspec.json.decode(data, type=shape)
-            except (msgspec.DecodeError, UnicodeError):
-                # Profilers copy the names of kernels and threads into their output unescaped.
-                text = _CONTROL.sub(" ", data.decode(errors="replace"))
-                return msgspec.json.decode(text, type=shape)
+            return msgspec.json.decode(data, type=shape)
         except msgspec.ValidationError as error:
             raise InputError(f"not a {self.name} file as this release knows it: {error}") from None
         except (msgspec.DecodeError, RecursionError) as error:

@@ -15,7 +15,7 @@ from rankwatch.limits import MAX_GROUPS, MAX_WORLD
 from rankwatch.producers.formats.base.bounded import digest
 from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.profiles import plain_pickle
-from rankwatch.producers.formats.profiles.document import Document
+from rankwatch.producers.formats.profiles.document import Document, JsonDocument
 from rankwatch.producers.formats.profiles.operations import collective, comparable_bytes, item_bytes
 from rankwatch.producers.formats.profiles.spans import (
     WORLD,
@@ -99,7 +99,7 @@ class _Call(NamedTuple):
     batched: bool
 
 
-class DumpJsonReader(Document):
+class DumpJsonReader(JsonDocument):
     name = SOURCE
     signature = re.compile(rb'"(?:pg_config|pg_status)"\s*:\s*\{|"profiling_name"\s*:')
 

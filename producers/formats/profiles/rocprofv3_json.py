@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from rankwatch.events import Int64
-from rankwatch.producers.formats.profiles.document import Document
+from rankwatch.producers.formats.profiles.document import JsonDocument
 from rankwatch.producers.formats.profiles.rocprofv3 import SOURCE, Record, Run, emit, matters
 
 
@@ -74,7 +74,7 @@ class _Results(msgspec.Struct):
     processes: list[_ToolOutput] = msgspec.field(name="rocprofiler-sdk-tool")
 
 
-class RocprofJsonReader(Document):
+class RocprofJsonReader(JsonDocument):
     name = SOURCE
     signature = re.compile(rb'"rocprofiler-sdk-tool"\s*:')
 

@@ -22,7 +22,7 @@ from rankwatch.events import (
 )
 from rankwatch.limits import MAX_GROUPS, MAX_WORLD
 from rankwatch.producers.formats.base.format import Output
-from rankwatch.producers.formats.profiles.document import Document
+from rankwatch.producers.formats.profiles.document import JsonDocument
 from rankwatch.producers.formats.profiles.operations import (
     collective,
     comparable_bytes,
@@ -112,12 +112,12 @@ class _Window:
         self.pid: int | None = None
         self.steps: list[_Timed] = []
         self.kernels: list[_Timed] = []
-        """Those that communicate."""
+        """Only the kernels that communicate."""
         self.gloo: list[_Timed] = []
         self.enqueues: defaultdict[_Thread, list[tuple[int, int, str]]] = defaultdict(list)
         self.launches: dict[int | None, tuple[int, _Thread]] = {}
         self.kernel_ends: dict[int | None, int] = {}
-        """Of all kernels. Like `launches`, by correlation id."""
+        """When each kernel ended, communicating or not. Keyed by correlation id, like `launches`."""
 
     def add(self, record: _Record, base_ns: int) -> None:
         start = base_ns + round(record.ts * 1000)
@@ -201,7 +201,7 @@ class _Groups:
         return name
 
 
-class TorchProfilerReader(Document):
+class TorchProfilerReader(JsonDocument):
     name = "torch-profiler"
     signature = re.compile(rb'"(?:traceEvents|distributedInfo|deviceProperties)"\s*:')
 
@@ -243,10 +243,7 @@ class TorchProfilerReader(Document):
         window = _Window()
         for number, raw in enumerate(trace.trace_events, 1):
             try:
-                try:
-                    record = _RECORDS.decode(raw)
-                except UnicodeError:
-                    record = _RECORDS.decode(bytes(raw).decode(errors="replace"))
+                record = _RECORDS.decode(raw)
                 if record.ph == "X":
                     window.add(record, trace.base_time_nanoseconds)
             except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
