@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 
 import msgspec
 
 from rankwatch.batches import Chunk
-from rankwatch.events import Begin, End, Event, Exit, Group, Meta, Off
-from rankwatch.limits import MAX_FILES, MAX_GROUPS, MAX_OPEN_SPANS
+from rankwatch.events import Begin, Event, Exit, Group, Meta, Off
+from rankwatch.limits import MAX_FILES, MAX_GROUPS
+from rankwatch.pairing import pair
 
 STANDING_EVERY_NS = 15_000_000_000
 
@@ -130,17 +130,10 @@ class Writer:
         return [*self.groups.values(), *self._open.values(), *ending]
 
     def remember(self, events: list[Event]) -> None:
-        """Keeps those of the events that are still standing after them."""
-        begins = self._open
-        for event in events:
-            if type(event) is Begin:
-                begins[event.id] = event
-            elif type(event) is End:
-                begins.pop(event.id, None)
-            elif type(event) is Group:
+        """Updates the groups, open begins and ending, which are resent as standing events."""
+        for event in pair(self._open, events):
+            if type(event) is Group:
                 if len(self.groups) < MAX_GROUPS or event.group in self.groups:
                     self.groups[event.group] = event
             elif isinstance(event, Exit | Off):
                 self.ending = event
-        for lost in list(islice(begins, max(0, len(begins) - MAX_OPEN_SPANS))):
-            del begins[lost]

@@ -16,6 +16,7 @@ from rankwatch.events import (
     Meta,
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
+from rankwatch.pairing import open_span
 from rankwatch.streams.join.blocking import take_blocking_calls
 from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
@@ -143,9 +144,10 @@ class ProcessState:
                 elif event.cat == "p2p":
                     self._begin_call(event, (event.name, event.peer or 0, event.group))
                 elif event.cat in _SPAN_CATEGORIES:
-                    if len(spans) >= MAX_OPEN_SPANS:
-                        self._make_room(spans)
-                    spans[event.id] = event
+                    if len(spans) < MAX_OPEN_SPANS:  # As in `_begin_call`.
+                        spans[event.id] = event
+                    elif open_span(spans, event.id, event, keep_oldest=True):
+                        self.dropped += 1
                     if event.cat == "step":
                         self._begin_step(event)
                 if self.early_ends and event.id in self.early_ends:
@@ -196,9 +198,10 @@ class ProcessState:
                     lane.recent.clear()
                 lane.note(event)
             lane.entered = seq + 1
-        if len(self.calls) >= MAX_OPEN_SPANS:
-            self._make_room(self.calls)
-        self.calls[event.id] = (event, key)
+        if len(self.calls) < MAX_OPEN_SPANS:  # Calling `open_span` for each would cost a tenth.
+            self.calls[event.id] = (event, key)
+        elif open_span(self.calls, event.id, (event, key), keep_oldest=True):
+            self.dropped += 1
         self.last_call = event
         if self.pattern is not None:
             index = self.pattern.observe(lane.index, event.name, event.bytes, seq, event.ts)
@@ -212,11 +215,6 @@ class ProcessState:
             return None
         lane = self.lanes[key] = LaneState.start(len(self.lanes), event, event.seq)
         return lane
-
-    def _make_room(self, opened: dict[int, V]) -> None:
-        """Keep the oldest, which show a hang, and give up the newest."""
-        opened.popitem()
-        self.dropped += 1
 
     def _begin_step(self, event: Begin) -> None:
         if self.pattern is not None:

@@ -104,7 +104,16 @@ def test_standing_events_are_bounded(trace):
     append(trace, begins(3, MAX_OPEN_SPANS + 50))
     bench = Bench([trace])
     bench.drain()
-    assert len(bench.chunks(15)[0].standing) == 1 + MAX_OPEN_SPANS
+    _, *spans = bench.chunks(15)[0].standing
+    assert [span.id for span in spans] == list(range(50, MAX_OPEN_SPANS + 50))
+
+
+def test_a_cancelled_begin_is_not_resent(trace):
+    append(trace, line("cancel", 20, id=0) + line("cancel", 21, id=2))
+    bench = Bench([trace])
+    bench.drain()
+    _, *spans = bench.chunks(15)[0].standing
+    assert [span.id for span in spans] == [1]
 
 
 def test_heartbeats_end_a_while_after_the_process(trace):

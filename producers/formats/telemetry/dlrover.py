@@ -2,14 +2,15 @@
 
 import re
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
 import orjson
 
-from rankwatch.events import TRACE_VERSION, Begin, Cancel, End, Event, Exit, Meta, Note, Off
-from rankwatch.limits import MAX_OPEN_SPANS, MAX_WORLD
+from rankwatch.events import TRACE_VERSION, Begin, Event, Exit, Meta, Note, Off
+from rankwatch.limits import MAX_WORLD
+from rankwatch.pairing import SpanIds
 from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 from rankwatch.units import SECOND
@@ -56,15 +57,14 @@ class _Record(NamedTuple):
 class _Trainer:
     meta: Meta
     last_ns: int
+    spans: SpanIds[str]
     shift_ns: int = 0
     """How far the clock has been set back."""
-    begun: int = 0
-    spans: dict[str, int] = field(default_factory=dict)
     stepped: bool = False
     ended: bool = False
 
     def is_replaced_at(self, record: _Record) -> bool:
-        """A restarted container often gets the same pid again."""
+        """Whether the record is a new process's: a restarted container often reuses the pid."""
         if record.type == "end":
             return False
         if record.name in ("#start", "#init"):
@@ -112,7 +112,8 @@ class DlroverReader(LineReader):
             return
         ts = trainer.clock(moment)
         if record.type == "begin":
-            events = self._make_room(trainer, record, ts) + _begin(trainer, record, ts)
+            events = trainer.spans.begin(record.id, _begin(record, ts))
+            trainer.stepped |= record.name == "#step"
         elif record.type == "end":
             events = _end(trainer, record, ts)
         else:
@@ -120,15 +121,6 @@ class DlroverReader(LineReader):
             trainer.ended |= any(isinstance(event, Exit) for event in events)
         if events:
             self._out.emit(trainer.meta, events)
-
-    def _make_room(self, trainer: _Trainer, record: _Record, ts: int) -> list[Event]:
-        spans = trainer.spans
-        if record.id in spans:
-            return [Cancel(ts, spans.pop(record.id))]
-        if len(spans) < MAX_OPEN_SPANS:
-            return []
-        self._skip(f"over {MAX_OPEN_SPANS:,} spans are open, so the oldest is dropped")
-        return [Cancel(ts, spans.pop(next(iter(spans))))]
 
     def _trainer(self, record: _Record, moment: datetime) -> _Trainer | None:
         """None for the agent and the master, which write to rank 0's file without being it."""
@@ -149,34 +141,31 @@ class DlroverReader(LineReader):
                 source=self.name,
                 gaps=("calls",),
             )
-            return _Trainer(meta, meta.ts)
+            return _Trainer(meta, meta.ts, SpanIds(self._skip))
 
         return self._recall(self._trainers, pid, start)
 
 
-def _begin(trainer: _Trainer, record: _Record, ts: int) -> list[Event]:
-    span = trainer.spans[record.id] = trainer.begun
-    trainer.begun += 1
+def _begin(record: _Record, ts: int) -> Begin:
     if record.name != "#step":
         label = name(record.name.lstrip("#").replace("##", "/"))
         phase = _PHASES.get(record.name)
-        return [Begin(ts, span, "phase" if phase else "call", phase or label)]
-    trainer.stepped = True
+        return Begin(ts, 0, "phase" if phase else "call", phase or label)
     if str(record.content.get("step_type") or "train").lower() != "train":
-        return [Begin(ts, span, "phase", "eval")]
+        return Begin(ts, 0, "phase", "eval")
     step = record.content.get("global_step")
     step = step if type(step) is int and abs(step) <= 2**62 else None
-    return [Begin(ts, span, "step", "step", step=step)]
+    return Begin(ts, 0, "step", "step", step=step)
 
 
 def _end(trainer: _Trainer, record: _Record, ts: int) -> list[Event]:
-    span = trainer.spans.pop(record.id, None)
-    if span is None:
-        return []
     if record.content.get("success") is not False:
-        return [End(ts, span)]
+        return trainer.spans.end(record.id, ts)
     error = name(str(record.content.get("error") or "failed"))
-    return [End(ts, span, error), Note(ts, "error", name(f"{record.name} failed: {error}"))]
+    events = trainer.spans.end(record.id, ts, error)
+    if events:
+        events.append(Note(ts, "error", name(f"{record.name} failed: {error}")))
+    return events
 
 
 def _instant(record: _Record, ts: int) -> list[Event]:

@@ -5,11 +5,11 @@ start with its completion, and is reused at once.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 
-from rankwatch.events import TRACE_VERSION, Begin, Cancel, End, Meta
-from rankwatch.limits import MAX_OPEN_SPANS
+from rankwatch.events import TRACE_VERSION, Begin, Meta
+from rankwatch.pairing import SpanIds
 from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 from rankwatch.units import SECOND
@@ -37,9 +37,8 @@ class _Endpoint:
     """One process that sends and receives, and its open requests."""
 
     meta: Meta
-    begun: int = 0
-    requests: dict[int, int] = field(default_factory=dict)
-    """The span of each open request."""
+    requests: SpanIds[int]
+    """By address."""
 
 
 class LttngReader(LineReader):
@@ -77,15 +76,17 @@ class LttngReader(LineReader):
         host, pid = event["host"], fields.get("vpid")
         key = host, fields.get("pid_ns"), pid
         process = self._recall(
-            self._processes, key, lambda: _Endpoint(self._meta(ts, host, pid, key))
+            self._processes,
+            key,
+            lambda: _Endpoint(self._meta(ts, host, pid, key), SpanIds(self._skip)),
         )
-        earlier = process.requests.pop(fields["request"], None)
-        if earlier is not None:
-            # A retry frees its request without an event, and so does a lost completion.
-            ending = Cancel if kind in _OPENERS else End
-            self._out.emit(process.meta, [ending(ts, earlier)])
         if kind in _OPENERS:
-            self._begin(process, ts, kind, fields)
+            # A retry frees its request without an event, so an open address may begin again.
+            events = process.requests.begin(fields["request"], _transfer(ts, kind, fields))
+        else:
+            events = process.requests.end(fields["request"], ts)
+        if events:
+            self._out.emit(process.meta, events)
 
     def _meta(self, ts: int, host: str | None, pid: int | None, key: tuple[object, ...]) -> Meta:
         return Meta(
@@ -98,23 +99,11 @@ class LttngReader(LineReader):
             gaps=("records",),
         )
 
-    def _begin(self, process: _Endpoint, ts: int, kind: str, fields: dict[str, int]) -> None:
-        requests = process.requests
-        if len(requests) >= MAX_OPEN_SPANS:
-            self._out.emit(process.meta, [Cancel(ts, requests.pop(next(iter(requests))))])
-            self._skip(f"over {MAX_OPEN_SPANS:,} transfers are open, so the oldest is dropped")
-        label = f"{kind} dev {fields['dev']}" if "dev" in fields else kind
-        size = min(fields["size"], 2**62) if "size" in fields else None
-        self._out.emit(process.meta, [Begin(ts, process.begun, "net", label, bytes=size)])
-        requests[fields["request"]] = process.begun
-        process.begun += 1
-
     def _cancel_all(self) -> None:
         """Any open request may have completed among the events that were lost."""
         for process in self._processes.values():
-            for span in process.requests.values():
-                self._out.emit(process.meta, [Cancel(self._now_ns, span)])
-            process.requests.clear()
+            if events := process.requests.cancel_all(self._now_ns):
+                self._out.emit(process.meta, events)
 
     def _time(self, text: str) -> int:
         match = _TIME.fullmatch(text)
@@ -131,6 +120,12 @@ class LttngReader(LineReader):
             # Only the time of day is printed: take the day that is nearest to the last event.
             ts += max(0, (self._now_ns - ts + _DAY_NS // 2) // _DAY_NS) * _DAY_NS
         return time_ns(ts)
+
+
+def _transfer(ts: int, kind: str, fields: dict[str, int]) -> Begin:
+    label = f"{kind} dev {fields['dev']}" if "dev" in fields else kind
+    size = min(fields["size"], 2**62) if "size" in fields else None
+    return Begin(ts, 0, "net", label, bytes=size)
 
 
 def _number(text: str) -> int:

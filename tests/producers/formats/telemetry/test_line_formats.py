@@ -84,14 +84,15 @@ def send(n):
         ("records.MAX_PROCESSES", lambda n: ofi("Send", pid=n)),
         ("records.MAX_PROCESSES", lambda n: dlrover("#step", "BEGIN", pid=n)),
         ("records.MAX_PROCESSES", lambda n: inspector(0, 10, 5, pid=n)),
-        ("lttng.MAX_OPEN_SPANS", lambda n: ofi("Send", request=n)),
-        ("dlrover.MAX_OPEN_SPANS", lambda n: dlrover("#save", "BEGIN", id=n)),
+        ("pairing.MAX_OPEN_SPANS", lambda n: ofi("Send", request=n)),
+        ("pairing.MAX_OPEN_SPANS", lambda n: dlrover("#save", "BEGIN", id=n)),
         ("inspector.MAX_GROUPS", lambda n: inspector(0, 10, 5, comm=str(n))),
         ("inspector.MAX_LANES", send),
     ],
 )
 def test_what_passes_a_limit_is_counted(monkeypatch, limit, line):
-    monkeypatch.setattr(f"rankwatch.producers.formats.telemetry.{limit}", 2)
+    package = "rankwatch" if "pairing" in limit else "rankwatch.producers.formats.telemetry"
+    monkeypatch.setattr(f"{package}.{limit}", 2)
     assert decode(line(0) + line(1), path=NAME)[0].problems == []
     (problem,) = decode(line(0) + line(1) + line(2), path=NAME)[0].problems
     assert problem.startswith(f"{NAME}:3: over ")
