@@ -171,6 +171,10 @@ class ProcessState:
     def closed(self) -> int:
         return sum(map(_COUNT, self.operations.values()))
 
+    @property
+    def open_spans(self) -> int:
+        return len(self.calls) + len(self.spans) + sum(map(_only_timed, self.abandoned.values()))
+
     def restore(self, standing: Iterable[Event]) -> None:
         """Take in groups and open begins from the past. Those that are known change nothing."""
         self.apply(
@@ -281,8 +285,7 @@ class ProcessState:
             self.transfers[begin.name] = None
 
     def _end_unknown(self, event: End) -> None:
-        if begin := self.abandoned.pop(event.id, None):
-            self.lost -= begin.cat != "call"
+        if begin := self._recover(event.id):
             self._count(begin, event)
         elif event.id > self.last_id or event.id in self.skipped_ids:
             if event.id not in self.early_ends:
@@ -330,8 +333,21 @@ class ProcessState:
 
     def _abandon(self, begin: Begin) -> None:
         self.abandoned[begin.id] = begin
-        self.lost += begin.cat != "call"  # Those may last the whole job.
-        _trim(self.abandoned)
+        if not _only_timed(begin):
+            self.lost += 1
+        if len(self.abandoned) > _REMEMBERED:
+            # A span that has lost its end is counted in `lost` already, so it is forgotten first.
+            lost = (span for span in self.abandoned.values() if not _only_timed(span))
+            forgotten = self.abandoned.pop(next(lost, begin).id)
+            if _only_timed(forgotten):
+                self.dropped += 1
+
+    def _recover(self, span_id: int) -> Begin | None:
+        """Take a span out of `abandoned`, because its end or cancellation has come after all."""
+        begin = self.abandoned.pop(span_id, None)
+        if begin and not _only_timed(begin):
+            self.lost -= 1
+        return begin
 
     def _other(self, event: Event) -> None:
         self.last_ns = max(self.last_ns, event.ts)
@@ -346,8 +362,14 @@ class ProcessState:
         elif isinstance(event, Cancel):
             self.calls.pop(event.id, None)
             self.spans.pop(event.id, None)
-        else:
-            self.dropped += not self.facts.note(event, self.last_done_id)
+            self._recover(event.id)
+        elif not self.facts.note(event, self.last_done_id):
+            self.dropped += 1
+
+
+def _only_timed(span: Begin) -> bool:
+    """Such a span may last the whole job, so steps that pass it do not show a lost end."""
+    return span.cat == "call"
 
 
 def _outermost_and_innermost(spans: dict[int, Begin]) -> Iterable[Begin]:

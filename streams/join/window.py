@@ -25,7 +25,7 @@ def take_window(process: ProcessState, now_ns: int, behind: bool, age_ns: int) -
         last_ns=process.last_ns,
         progress_ns=process.progress_ns,
         spans=process.closed,
-        open_spans=len(process.calls) + len(process.spans),
+        open_spans=process.open_spans,
         lanes=[lane.report(groups.get(lane.name)) for lane in process.lanes.values()],
         calls=_oldest_calls(process) if process.calls or process.failed else [],
         phases=phases,

@@ -3,7 +3,7 @@ import random
 from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk, Origin
-from rankwatch.events import Begin, End, Heartbeat, Meta
+from rankwatch.events import Begin, Cancel, End, Heartbeat, Meta
 from rankwatch.limits import MAX_OPEN_SPANS
 from rankwatch.streams.join.joiner import Joiner
 
@@ -117,3 +117,13 @@ def test_windows_give_each_calls_signature_however_many_there_are():
         assert [lane.signatures[code][1] for code in lane.calls] == sizes[-len(lane.calls) :]
         assert len(lane.calls) >= len(events) / 2
         assert len(lane.signatures) <= max(len(lane.calls), 8)
+
+
+def test_a_span_that_is_only_timed_stays_open_through_any_number_of_steps():
+    events = [Begin(0, 0, "call", "train")]
+    events += [Begin(1, i, "phase", "data") for i in range(1, 300)]  # Their ends are lost.
+    events += [e for i in (300, 301, 302) for e in (step(i, 10 * i, i), End(10 * i + 9, i))]
+    assert (window(events).open_spans, window(events).dropped) == (1, 0)
+    ended, cancelled = window([*events, End(7000, 0)]), window([*events, Cancel(7000, 0)])
+    assert (ended.open_spans, ended.operations["train"]) == (0, (1, 7000, 7000))
+    assert (cancelled.open_spans, "train" in cancelled.operations) == (0, False)
