@@ -173,6 +173,6 @@ class Tailer:
                     looked_ns=self._files.scanned_ns,
                 )
                 process.forget_parts(part for trace in traces for part in trace.parts)
-        if located and not any(trace.unread or trace.awaits_end for trace in self._files):
+        if located and all(trace.drained for trace in self._files):
             for roster in self._rosters:
                 roster.caught_up()

@@ -3,7 +3,8 @@
 import errno
 import logging
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ _REPORT_EVERY_NS = 60_000_000_000
 _PIECE_BYTES = 128 << 10
 _GZIP_PIECE_BYTES = 4 << 10
 _PLAIN_TEXT_BYTES = 8 << 10
+_PIECE_EVENTS = 256
 _MOST_ROTATIONS = 8
 _HOLE = bytes(8)
 _FREED = "a part was freed to spare the volume, so its later calls cannot be numbered"
@@ -86,6 +88,8 @@ class Trace:
         self._last: Writer | None = None
         self._headless = False
         self._finished = False
+        self._backlog: deque[Segment] = deque()
+        """Events of a file that was read whole, which are yet to be handed out."""
         self._piece_bytes = _GZIP_PIECE_BYTES
         self._reported = 0
         self._companions: dict[Path, int] = {}
@@ -107,7 +111,7 @@ class Trace:
     def behind(self) -> bool:
         """It holds more than has been read, or it cannot be told whether it does."""
         waiting = any(reader.unread for reader in self._later)
-        return self.unread > 0 or waiting or (self.failed and self.listed)
+        return self.unread > 0 or waiting or bool(self._backlog) or (self.failed and self.listed)
 
     @property
     def awaits_end(self) -> bool:
@@ -122,7 +126,12 @@ class Trace:
 
     @property
     def has_work(self) -> bool:
-        return not self.failed and (self.unread > 0 or self._complete)
+        return bool(self._backlog) or (not self.failed and (self.unread > 0 or self._complete))
+
+    @property
+    def drained(self) -> bool:
+        """Every event that it holds has been handed out."""
+        return not (self.unread or self.awaits_end or self._backlog)
 
     @property
     def processes(self) -> set[str]:
@@ -244,7 +253,9 @@ class Trace:
             self._fail(error)
         if self._complete:
             self._finished = True
-            cost += self._deliver(self._decoder.finish(), None) * _BYTES_PER_EVENT
+            self._backlog = deque(_in_pieces(self._decoder.finish()))
+            cost += sum(len(piece.events) for piece in self._backlog) * _BYTES_PER_EVENT
+        cost = max(cost, self._deliver_backlog(budget))
         if cost:
             self.served_ns = self.active_ns = self._clock()
         if self.rejected:
@@ -318,6 +329,13 @@ class Trace:
             log.warning("cannot read %s, trying on: %s", self.reader.path, error.strerror)
         self.failed = True
 
+    def _deliver_backlog(self, budget: int) -> int:
+        """A large profile is spread over many polls, since no message could hold all of it."""
+        cost = 0
+        while self._backlog and cost < budget:
+            cost += self._deliver([self._backlog.popleft()], None) * _BYTES_PER_EVENT
+        return cost
+
     def _deliver(self, segments: list[Segment], read_ns: int | None) -> int:
         now_ns = self._clock()
         for segment in segments:
@@ -359,3 +377,9 @@ class Trace:
         if events:
             cursor.process.announce(events, now_ns)
         return []
+
+
+def _in_pieces(segments: list[Segment]) -> Iterator[Segment]:
+    for meta, events in segments:
+        for at in range(0, max(len(events), 1), _PIECE_EVENTS):
+            yield Segment(meta, events[at : at + _PIECE_EVENTS])

@@ -237,3 +237,21 @@ def test_a_log_is_picked_up_after_megabytes_of_other_output(tmp_path):
     )
     bench.drain()
     assert len(bench.ids(2)) == 1
+
+
+def test_a_large_profile_goes_out_over_many_polls_and_survives_a_restart(tmp_path, monkeypatch):
+    monkeypatch.setattr(tailer, "POLL_BYTES", 64 << 10)
+    rows = [f"RCCL_API,ncclAllReduce,41,{10 * n},{10 * n + 5}" for n in range(5000)]
+    columns = "Domain,Function,Process_Id,Start_Timestamp,End_Timestamp"
+    (tmp_path / "rank0.csv").write_text("\n".join([columns, *rows]))
+    bench = Bench([tmp_path], state_dir=tmp_path / "state")
+    while len(bench.ids()) < 2000:
+        bench.poll()
+    assert bench.tailer.behind
+    assert bench.batches[-1].chunks[-1].behind
+    bench.restart()
+    for _ in range(4):
+        bench.drain()
+    assert (bench.ids(), bench.repeats) == (list(range(5000)), 0)
+    assert max(len(chunk.events) for batch in bench.batches for chunk in batch.chunks) <= 1024
+    assert not bench.batches[-1].chunks[-1].behind
