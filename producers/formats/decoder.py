@@ -88,6 +88,13 @@ class Decoder:
         """Other files that `finish` will depend on."""
         return self._reader.companions() if self._reader else []
 
+    def held_back(self) -> str | None:
+        """Describes what a file that is read line by line would yield only at `finish`."""
+        if self._reader is None or self.whole or self.rejected:
+            return None
+        cut = f"line {self._lines.line}, which has no newline" if self._lines.unfinished else None
+        return self._reader.held_back() or cut
+
     def feed(self, data: bytes, read_ns: int | None = None) -> list[Segment]:
         """Takes the next bytes. `read_ns` is the wall clock, for formats without times."""
         if self.rejected is None and not self._finished:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 COMPLETE_AFTER_NS = 2_000_000_000
 _REVALIDATE_NS = 1_000_000_000
+_QUIET_NS = 10_000_000_000
 _REPORT_EVERY_NS = 60_000_000_000
 _PIECE_BYTES = 128 << 10
 _GZIP_PIECE_BYTES = 4 << 10
@@ -92,6 +93,7 @@ class Trace:
         """Events of a file that was read whole, which are yet to be handed out."""
         self._piece_bytes = _GZIP_PIECE_BYTES
         self._reported = 0
+        self._told_held_back = False
         self._companions: dict[Path, int] = {}
 
     @property
@@ -277,7 +279,8 @@ class Trace:
         return self._last or process, skips
 
     def report(self, now_ns: int) -> None:
-        """Logs newly skipped lines, at most once a minute."""
+        """Logs newly skipped lines, at most once a minute, and records that are held back."""
+        self._report_held_back(now_ns)
         skipped = self._decoder.skipped
         if skipped == self._reported or now_ns < self._report_due_ns:
             return
@@ -287,6 +290,19 @@ class Trace:
         if skipped > self._reported + len(problems):
             log.warning("skipped %d lines of %s so far", skipped, self.reader.path)
         self._reported, self._report_due_ns = skipped, now_ns + _REPORT_EVERY_NS
+
+    def _report_held_back(self, now_ns: int) -> None:
+        # Programs that buffer their output often pause in mid-line, so each file is named once.
+        if self._told_held_back or self.unread or now_ns - self._changed_ns < _QUIET_NS:
+            return
+        if held := self._decoder.held_back():
+            self._told_held_back = True
+            log.warning(
+                "%s has stopped growing, and a part waits for more: %s. If the file is complete, "
+                "`rankwatch analyze` reads all of it",
+                self.reader.path,
+                held,
+            )
 
     @property
     def _complete(self) -> bool:

@@ -16,6 +16,7 @@ from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import tailer
 from rankwatch.units import SECOND
 from tests.support.tailing import Bench, append, begins, header, line
+from tests.support.telemetry import inspector
 
 
 @pytest.fixture
@@ -255,3 +256,23 @@ def test_a_large_profile_goes_out_over_many_polls_and_survives_a_restart(tmp_pat
     assert (bench.ids(), bench.repeats) == (list(range(5000)), 0)
     assert max(len(chunk.events) for batch in bench.batches for chunk in batch.chunks) <= 1024
     assert not bench.batches[-1].chunks[-1].behind
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (header() + begins(0, 1)[:-1], ["line 3, which has no newline"]),
+        (inspector(0, 10, 5), ["its first calls (1)"]),
+        (header() + begins(0, 1), []),
+    ],
+)
+def test_records_that_only_analyze_would_read_are_named_once(tmp_path, caplog, content, told):
+    (tmp_path / "trace").write_bytes(content)
+    bench = Bench([tmp_path])
+    for after_s in (1, 5):
+        bench.poll(after_s)
+    assert caplog.messages == []
+    for after_s in (10, 100):
+        bench.poll(after_s)
+    for words, message in zip(told, caplog.messages, strict=True):
+        assert words in message

@@ -89,5 +89,9 @@ class Reader(ABC):
         """Other files that `finish` depends on, so they must be complete by then."""
         return []
 
+    def held_back(self) -> str | None:
+        """Describes records that were read, and that only more input or `finish` will release."""
+        return None
+
     def finish(self) -> None:  # noqa: B027
         """The file is complete."""

@@ -44,6 +44,11 @@ class Lines:
         self._too_long = False
         self._after_cr = False
 
+    @property
+    def unfinished(self) -> bool:
+        """There is text after the last newline."""
+        return bool(self._partial.strip())
+
     def feed(self, data: bytes) -> Iterator[Block]:
         """`data` must not exceed MAX_LINE_BYTES: only a line that spans pieces is measured."""
         if not data:

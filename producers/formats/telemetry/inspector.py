@@ -134,6 +134,12 @@ class InspectorReader(LineReader):
         lower = line.lower()
         return b'"header"' in lower and (b'"coll_perf"' in lower or b'"p2p_perf"' in lower)
 
+    def held_back(self) -> str | None:
+        calls = sum(len(process.held) for process in self._processes.values())
+        if not calls:
+            return None
+        return f"its first calls ({calls:,}), which are too few to show the rank for certain"
+
     def finish(self) -> None:
         for process in self._processes.values():
             if process.held:
