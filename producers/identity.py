@@ -29,11 +29,27 @@ class Identity:
     fixed_job: str | None = None
     """The job's full name, whatever the traces say."""
     slurm_job: str | None = None
+    node_from_slurm: bool = False
+    """Nobody gave the node's name, so nobody said that the traces come from this node."""
+    one_for_many_nodes: bool = False
+    """Its Slurm job has nodes on which no producer was started with it."""
+    all_files_are_local: bool = False
+    """The path of each file names its pod, on this node."""
 
     @property
     def host(self) -> str:
         """Stands in where a trace names no host."""
         return self.origin.pod or socket.gethostname()
+
+    @property
+    def elsewhere(self) -> Origin:
+        """The origin of a process that runs on another host: no node, and no pod."""
+        return Origin(namespace=self.origin.namespace)
+
+    def is_here(self, host: str) -> bool:
+        """Whether `host` is a name of the producer's own machine or pod."""
+        names = (socket.gethostname(), self.origin.node, self.origin.pod)
+        return any(name and _same_host(host, name) for name in names)
 
     def job(self, traced: str | None = None, neighbours: str | None = None) -> str:
         """The job of a trace that names `traced`, among traces that all name `neighbours`."""
@@ -48,12 +64,24 @@ def identity_of(settings: Settings, environ: Mapping[str, str]) -> Identity:
     origin = Origin(node or None, _given(settings.pod), _given(settings.namespace))
     label = next(filter(None, map(_given, (settings.job_labels or "").split(","))), None)
     fixed_job = settings.job or (_qualified(label, origin) if label else None)
-    return Identity(origin, fixed_job, job_name(environ) if in_slurm else None)
+    if not in_slurm:
+        return Identity(origin, fixed_job)
+    from_slurm = not _given(settings.node)
+    # srun starts a producer on each node of its step. A batch script runs on one node only.
+    covered = environ.get("SLURM_STEP_NUM_NODES", "1")
+    alone = from_slurm and environ.get("SLURM_JOB_NUM_NODES", covered) != covered
+    return Identity(origin, fixed_job, job_name(environ), from_slurm, alone)
 
 
 def job_of_pod(pod: str) -> str:
     """The job's name, by the rules with which launchers name their pods."""
     return next((match[1] for rule in _POD_NAMES if (match := rule.fullmatch(pod))), pod)
+
+
+def _same_host(one: str, other: str) -> bool:
+    """NCCL and Slurm leave out the domain that the capture writes."""
+    short, long = sorted((one.lower(), other.lower()), key=len)
+    return long == short or long.startswith(f"{short}.")
 
 
 def _given(value: str | None) -> str | None:

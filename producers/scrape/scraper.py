@@ -38,6 +38,7 @@ _THIS_MACHINE = re.compile(r"localhost|127\.[\d.]+|::1|0\.0\.0\.0")
 class _Host:
     meta: Meta
     read_ns: int
+    origin: Origin
     file: str = field(default_factory=lambda: uuid.uuid4().hex)
     """New in each run, because the count of events starts again."""
     sent: int = 0
@@ -112,19 +113,31 @@ class Scraper:
         for exporter, (ts, readings) in unsent.items():
             local = _THIS_MACHINE.fullmatch(exporter.host)
             unlabelled = name(socket.gethostname() if local else exporter.host)
+            one_host = len({reading.host for reading in readings if reading.host}) <= 1
+            all_here = one_host and self._serves_this_node(exporter)
             for reading in readings:
                 host = reading.host or unlabelled
                 if host not in self._hosts:
-                    self._add_host(host, ts, now_ns)
+                    our_pod = bool(self._origin.pod and reading.pod == self._origin.pod)
+                    here = all_here or our_pod or self._identity.is_here(host)
+                    origin = self._origin if here else self._identity.elsewhere
+                    self._add_host(host, origin, ts, now_ns)
                 news[host].append(reading.gauge(ts))
         return news
 
-    def _add_host(self, host: str, ts: int, now_ns: int) -> None:
+    def _serves_this_node(self, exporter: Exporter) -> bool:
+        if _THIS_MACHINE.fullmatch(exporter.host) or self._identity.is_here(exporter.host):
+            return True
+        # A pod reaches its node's exporters by an address. Several addresses are several nodes.
+        remote = {each.host for each in self._exporters if not _THIS_MACHINE.fullmatch(each.host)}
+        return len(remote) == 1 and not self._identity.node_from_slurm
+
+    def _add_host(self, host: str, origin: Origin, ts: int, now_ns: int) -> None:
         if len(self._hosts) < MAX_HOSTS:
             # Pods that share a node each see their own GPUs.
             proc = name(f"{host}/{self._origin.pod}") if self._origin.pod else host
             meta = Meta(ts, TRACE_VERSION, proc=proc, host=host, source=SOURCE)
-            self._hosts[host] = _Host(meta, now_ns)
+            self._hosts[host] = _Host(meta, now_ns, origin)
         elif not self._overflowed:
             self._overflowed = True
             log.warning("over %d hosts were scraped: further ones are left out", MAX_HOSTS)
@@ -136,12 +149,12 @@ class Scraper:
             if events:
                 host.read_ns = now_ns
             idle_ns = now_ns - host.read_ns
-            # An old reading says nothing of the present: time must not pass on it.
+            # A stale host counts as behind, or its last reading would seem to hold for ever.
             stale = idle_ns > to_ns(2 * self._settings.scrape_s + TIMEOUT_S)
             chunk = Chunk(host.meta, host.file, host.sent, events, behind=stale, age_ns=idle_ns)
             chunk.idle_ns = 0 if stale else idle_ns
             host.sent += len(events)
-            batches.append(Batch(self._job, label, [chunk], [], self._origin, goodbye))
+            batches.append(Batch(self._job, label, [chunk], [], host.origin, goodbye))
         return batches
 
     def _run(self, exporter: Exporter) -> None:

@@ -10,6 +10,7 @@ from rankwatch.batches import Batch, Skips
 from rankwatch.events import Meta
 from rankwatch.limits import MAX_PROCESSES_PER_HOST
 from rankwatch.producers.identity import Identity
+from rankwatch.producers.tailer.locality import Locality
 from rankwatch.producers.tailer.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Roster:
         self.has_ranks = False
         self.gone = False
         """Its pod is no more: each process is sent to its end, with a goodbye."""
-        self._hostname = identity.host
+        self._locality = Locality(identity)
         self._identity = identity
         self._sent_before = sent
         self._named_jobs: set[str] = set()
@@ -37,6 +38,7 @@ class Roster:
         self._overflowed = False
 
     def notice(self, meta: Meta) -> None:
+        self._locality.notice(meta)
         self.has_ranks |= meta.rank is not None
         if meta.job and len(self._named_jobs) < 2:
             self._named_jobs.add(meta.job)
@@ -57,7 +59,7 @@ class Roster:
         self.notice(meta)
         only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else None
         process = self.processes[meta.process] = Writer(
-            meta, self._identity.job(meta.job, only), now_ns
+            meta, self._identity.job(meta.job, only), self._locality.host(meta), now_ns
         )
         return process
 
@@ -88,7 +90,8 @@ class Roster:
         for key, processes in live.items():
             if goodbye or now_ns >= self._due_ns.get(key, 0) or any(p.has_news for p in processes):
                 chunks = [chunk for process in processes for chunk in process.chunks(now_ns)]
-                batches[key] = Batch(*key, chunks, origin=self._identity.origin, goodbye=goodbye)
+                origin = self._locality.origin(processes[0].meta, processes[0].host)
+                batches[key] = Batch(*key, chunks, origin=origin, goodbye=goodbye)
                 for process in processes:
                     process.dismissed = self.gone and not process.sight.behind
         for process, skipped in skips:
@@ -111,7 +114,7 @@ class Roster:
         return [replace(batch, goodbye=goodbye) for batch in self._passed_on]
 
     def _key(self, process: Writer) -> _Key:
-        return process.job, process.meta.host or self._hostname
+        return process.job, process.host
 
 
 def _is_live(process: Writer, now_ns: int) -> bool:

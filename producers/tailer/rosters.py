@@ -31,7 +31,7 @@ class Rosters:
             identity = self._identity
             if pod:
                 origin = Origin(identity.origin.node, pod.name, pod.namespace)
-                identity = Identity(origin, identity.fixed_job)
+                identity = Identity(origin, identity.fixed_job, all_files_are_local=True)
             self._rosters[pod] = Roster(identity, self._sent_before.pop(_prefix(pod), {}))
         return self._rosters[pod]
 

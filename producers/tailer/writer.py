@@ -43,9 +43,10 @@ class Sight:
 class Writer:
     """A traced process, as the tailer knows it from the files that it writes."""
 
-    def __init__(self, meta: Meta, job: str, now_ns: int) -> None:
+    def __init__(self, meta: Meta, job: str, host: str, now_ns: int) -> None:
         self.meta = meta
         self.job = job
+        self.host = host
         self.parts: dict[str, Part] = {}
         self.groups: dict[str, Group] = {}
         self.ending: Exit | Off | None = None

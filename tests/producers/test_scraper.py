@@ -149,3 +149,12 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(SettingsError, match="URL 2 to scrape is malformed") as refusal:
         Scraper(Settings(scrape=f"http://gpu:9400,{url}"), tailing=False)
     assert "secret" not in str(refusal.value)
+
+
+def test_readings_of_other_hosts_do_not_get_this_node(rig):
+    rig.exporter.body = b"".join(
+        b'DCGM_FI_PROF_PIPE_TENSOR_ACTIVE{gpu="0",Hostname="%s"} 0.5\n' % host
+        for host in (b"gpu-0", b"gpu-1")
+    )
+    rig.start(node="gpu-0")
+    assert {b.host: b.origin.node for b in rig.news()} == {"gpu-0": "gpu-0", "gpu-1": None}

@@ -3,11 +3,9 @@
 import gzip
 import logging
 import os
-import socket
 
 import pytest
 
-from rankwatch.batches import Origin
 from rankwatch.events import Begin, Exit, Group
 from rankwatch.limits import MAX_OPEN_SPANS
 from rankwatch.producers.formats import decoder
@@ -42,11 +40,10 @@ def test_paths_may_appear_later_and_overlap(tmp_path):
 def test_one_batch_per_job_and_host_with_a_chunk_for_every_process(tmp_path):
     for rank, host in enumerate(["a", "a", "b", None]):
         (tmp_path / str(rank)).write_bytes(header(rank, host=host) + begins(0, 1))
-    bench = Bench([tmp_path], identity=Identity(Origin(node="node")))
+    bench = Bench([tmp_path])
     for _ in ("events", "heartbeats"):
         found = {b.host: [c.meta.rank for c in b.chunks] for b in bench.poll()}
-        assert found == {"a": [0, 1], "b": [2], socket.gethostname(): [3]}
-    assert {batch.origin.node for batch in bench.batches} == {"node"}
+        assert found == {"a": [0, 1], "b": [2], "unknown": [3]}
     assert bench.poll(0.1) == []
 
 
