@@ -171,7 +171,7 @@ class Decoder:
             self._read_lines(text)
 
     def _seek_document(self, before: bytes, text: bytes) -> bytes:
-        """Chooses a reader if the file opens as its JSON document. Returns the text left to read."""
+        """Chooses a reader if the file starts with its JSON document. Returns the unread text."""
         opening = before + text[: _OPENING_BYTES - len(before)]
         if opening.lstrip()[:1] not in (b"", b"{"):
             self._opening = None

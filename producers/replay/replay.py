@@ -194,7 +194,7 @@ class _Playhead:
     last_ns: int
     """Its newest event, on the replay's clock."""
     chunks: list[Chunk] = field(default_factory=list)
-    """Those of the slice in hand."""
+    """Its chunks in the current slice."""
     ended: bool = False
 
 
@@ -205,7 +205,7 @@ class _Source:
 
 
 class _Batcher:
-    """Gathers the events of one slice into batches, and speaks for the processes that had none."""
+    """Gathers the events of one slice into batches, with heartbeats for idle processes."""
 
     def __init__(self) -> None:
         self._sources: dict[_SourceKey, _Source] = {}

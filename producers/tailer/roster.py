@@ -27,7 +27,7 @@ class Roster:
         self.processes: dict[str, Writer] = {}
         self.has_ranks = False
         self.gone = False
-        """Its pod is no more: each process is sent to its end, with a goodbye."""
+        """Its pod was deleted. Each process's remaining events are sent, with a goodbye."""
         self._locality = Locality(identity)
         self._identity = identity
         self._sent_before = sent
@@ -67,7 +67,7 @@ class Roster:
         return self._sent_before.get(part, 0)
 
     def caught_up(self) -> None:
-        """Every file has been read, so what the old checkpoint holds besides is of files gone."""
+        """Every file has been read, so the old checkpoint's other entries are of deleted files."""
         if self.processes:
             self._sent_before = {}
 

@@ -119,7 +119,8 @@ class Tailer:
         room = _NEW_FILES_PER_POLL
         for trace in self._files:
             if trace.needs_place and not trace.failed:
-                room -= not trace.placed_size
+                if not trace.placed_size:
+                    room -= 1
                 if room < 0:
                     return False
                 trace.locate()
@@ -132,7 +133,7 @@ class Tailer:
         """Shares the budget among ranks, the longest unserved first. Says whether it ran out."""
         series: defaultdict[object, list[Trace]] = defaultdict(list)
         for trace in self._files:
-            # While some files have no place, any of them may come before one not yet begun.
+            # Begin no file until all are located: an unlocated one may hold earlier events.
             if trace.has_work and (located or trace.reader.offset):
                 series[trace.roster, trace.place.series].append(trace)
         budget, cut_short = POLL_BYTES, False

@@ -137,7 +137,7 @@ class Trace:
 
     @property
     def processes(self) -> set[str]:
-        """Those that wrote to it. Until a truncated file shows otherwise, its last writer."""
+        """The processes that wrote to it. Just after a truncation, the last one that did."""
         if self._cursors:
             return set(self._cursors)
         meta = self.place.meta or (self._seed[0] if self._seed else None)
@@ -153,7 +153,7 @@ class Trace:
         return self._seed if self._headless else self._last_header()
 
     def continue_in(self, reader: Reader) -> None:
-        """A container's log was rotated. Its next file means nothing without the ones before."""
+        """Queues the next file of a rotated container log, whose calls are counted on from here."""
         with suppress(OSError):
             reader.peek(0, 0)  # Opens it, since it may be rotated in turn.
         self._later.append(reader)

@@ -74,7 +74,7 @@ class Writer:
         return part
 
     def forget_parts(self, in_use: Iterable[str]) -> None:
-        """The newest stay without a file, since a copy of theirs may yet turn up."""
+        """Keeps the newest parts even if their files are gone, since a copy may yet turn up."""
         if len(self.parts) > MAX_FILES:
             for name in set(list(self.parts)[:-MAX_FILES]).difference(in_use):
                 del self.parts[name]
@@ -86,7 +86,7 @@ class Writer:
         self._idle_ns = 0
 
     def lose_sight(self, reason: str, now_ns: int) -> None:
-        """Goes out as a standing event, since its place among the others is not known."""
+        """Reports tracing as off. That is a standing event, since its position is not known."""
         if self.ending is None:
             self.announce([Off(self.meta.ts, reason)], now_ns)
 
@@ -115,7 +115,7 @@ class Writer:
         if not behind:
             self._idle_ns = max(0, self.sight.looked_ns - self.active_ns)
         if not chunks:
-            # In the midst of a replay, begins would look open that the workers know have ended.
+            # While a file is read again, begins look open here that the workers saw end.
             standing = [] if behind else self._standing(now_ns)
             chunks = [Chunk(self.meta, self._newest.name, self._newest.sent, [], standing)]
         for chunk in chunks:

@@ -1,8 +1,8 @@
 """A short cut for the commonest pair of events: a call that ends before anything else happens.
 
 Such a call never needs a place among the open ones, which halves its cost. The result is exactly
-that of `ProcessState.apply`, and whatever is at all unusual is left to it. The loop here is a quarter
-of the pipeline's time, so it repeats that method's sums rather than share them through calls.
+that of `ProcessState.apply`, and whatever is at all unusual is left to it. The loop here is a
+quarter of the pipeline's time, so it repeats that method's sums rather than call shared code.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def _take_run(process: "ProcessState", events: Iterator[Event]) -> tuple[Event, 
             if type(begin) is not Heartbeat:
                 left = (begin,)
                 break
-            process.beat(begin)  # It has no bearing on any call.
+            process.beat(begin)  # A heartbeat does not interrupt the run of calls.
             continue
         if begin.cat == "coll":
             lane = lanes.get(begin.group or "")

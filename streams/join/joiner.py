@@ -36,7 +36,7 @@ class _Followed(msgspec.Struct, gc=False):
     origin: Origin | None = None
     goodbye: bool = False
     shared: bool = False
-    """Producers in different places read its file, so their places say nothing of its own."""
+    """Producers with different nodes or pods sent its events, so none of those is trusted."""
     groups_sent: int = 0
     groups_sent_ns: int = 0
 
@@ -124,7 +124,7 @@ class Joiner:
         return messages
 
     def fall_behind(self, now_ns: int) -> None:
-        """Its input may be missing. Nothing is forgotten until it has had a minute to arrive."""
+        """The worker is behind, so silent processes may be alive. None is forgotten for a minute."""
         self._swept_ns = now_ns
 
     def snapshot(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Pairs the begins and ends of one process. Every event passes through here: keep it lean."""
+"""The join's state of one process. Every event passes through here, so it is built for speed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -52,9 +52,11 @@ class ProcessState:
     spans: dict[int, Begin] = field(default_factory=dict)
     """Other open spans."""
     abandoned: dict[int, Begin] = field(default_factory=dict)
-    """Spans that whole steps have passed by. They hold up nobody, and count if they ever end."""
+    """Spans that stayed open through a whole later step. They block nothing, but may still end."""
     skipped_ids: dict[int, None] = field(default_factory=dict)
+    """Ids below `last_id` whose begins have not come."""
     early_ends: dict[int, End] = field(default_factory=dict)
+    """Ends that came before their begins."""
     last_id: int = -1
     last_call: Begin | None = None
     last_done_id: int = -1
@@ -65,9 +67,11 @@ class ProcessState:
     boundary_id: int = -1
     """The newest span at the last step boundary."""
     sweep_below: int = -1
+    """Spans up to this id are abandoned if they are still open when the next step closes."""
     pattern: Pattern | None = field(default_factory=Pattern)
     """None once the process has shown a step span."""
     operations: dict[str, list[int]] = field(default_factory=dict)
+    """Count, total time and longest time, by span name."""
     lost: int = 0
     dropped: int = 0
     enqueues: bool = False
@@ -87,7 +91,7 @@ class ProcessState:
         self.apply(events)
 
     def apply(self, events: Iterable[Event]) -> None:
-        """The same, without the short cut.
+        """Apply events in order, without the short cut for blocking calls.
 
         Nine in ten events begin or end a call in the ordinary way, and are handled here with few
         function calls: those would be a third of the cost.
@@ -184,7 +188,9 @@ class ProcessState:
     def _is_new(self, span_id: int) -> bool:
         """Whether a begin out of sequence is a new span, rather than a repeated line."""
         if span_id <= self.last_id:
-            return self.skipped_ids.pop(span_id, True) is None
+            was_skipped = span_id in self.skipped_ids
+            self.skipped_ids.pop(span_id, None)
+            return was_skipped
         self.skipped_ids.update(dict.fromkeys(range(max(self.last_id + 1, span_id - 16), span_id)))
         _trim(self.skipped_ids)
         self.last_id = span_id
@@ -311,7 +317,7 @@ class ProcessState:
             self._close_marks(self.last_id)
 
     def _close_marks(self, ended: int) -> None:
-        """Close what steps are over, and set aside the spans that a whole step has passed by."""
+        """Close the steps that are over, and abandon spans that stayed open through a whole one."""
         if not self.marker.pending or self.marker.pending[0].fence > ended:
             return
         self.marker.close(ended, self.lanes.values())
@@ -323,7 +329,8 @@ class ProcessState:
         for span_id in [key for key in self.calls if key <= self.sweep_below]:
             self._abandon(self.calls.pop(span_id)[0])
         for span_id in [key for key in self.spans if key <= self.sweep_below]:
-            # Without step spans, repeats of calls may well happen inside one of these.
+            # Without step spans, a step is any repeat of the call pattern. A checkpoint or an
+            # evaluation can hold many repeats, so it is abandoned only at every 256th.
             repeats = self.pattern is not None and self.spans[span_id].name in (
                 "checkpoint",
                 "eval",
@@ -373,7 +380,7 @@ def _only_timed(span: Begin) -> bool:
 
 
 def _outermost_and_innermost(spans: dict[int, Begin]) -> Iterable[Begin]:
-    """All of any real nesting, and no more work for each step where thousands are left open."""
+    """At most 16 spans: enough for real nesting, and cheap where thousands are left open."""
     if len(spans) <= 2 * _NESTING:
         return spans.values()
     return [*islice(spans.values(), _NESTING), *islice(reversed(spans.values()), _NESTING)]

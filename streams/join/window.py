@@ -47,8 +47,10 @@ def take_window(process: ProcessState, now_ns: int, behind: bool, age_ns: int) -
         dropped=process.dropped,
         in_step=process.open_step is not None,
     )
-    if facts.timeout and facts.timeout[1] == process.last_done_id:
-        window.timeout = facts.timeout[0]
+    if facts.timeout:
+        timeout, last_done_at_timeout = facts.timeout
+        if last_done_at_timeout == process.last_done_id:  # No call has completed since.
+            window.timeout = timeout
     if facts.notes or facts.gauges:
         window.notes, window.gauges = list(facts.notes.values()), list(facts.gauges.values())
     if process.transfers:
@@ -90,13 +92,14 @@ def _has_unseen_begin(process: ProcessState) -> bool:
 
 def _oldest_calls(process: ProcessState) -> list[OpenCall]:
     calls = []
-    if process.failed and process.failed[3] == process.last_done_id:
-        begin, key, error, _ = process.failed
-        calls.append(OpenCall(process.lanes[key].index, begin, False, error))
+    if process.failed:
+        begin, key, error, last_done_at_failure = process.failed
+        if last_done_at_failure == process.last_done_id:  # No call has succeeded since.
+            calls.append(OpenCall(process.lanes[key].index, begin, False, error))
     taken: dict[LaneKey, int] = {}
     for begin, key in process.calls.values():
         lane = process.lanes[key]
-        # Once a later call of its lane has completed, an open call has only lost its end.
+        # Once a later call of its lane has completed, an open call is over and its end was lost.
         if (begin.seq or 0) >= lane.done and taken.get(key, 0) < _CALLS_PER_LANE:
             taken[key] = taken.get(key, 0) + 1
             calls.append(OpenCall(lane.index, begin, begin.id < process.last_done_id))

@@ -159,7 +159,7 @@ class NcclLog:
                     rank.lose_count(RAY_MERGED)
 
     def _find_torn_call(self, number: int, text: str) -> None:
-        """Looks for the end of a call line in text that no process has signed."""
+        """Looks for the end of a call line in text without a host and pid."""
         if end := _CALL_END.search(text):
             self._out.skip(number, _TORN)
             for process in self._all_processes():

@@ -117,7 +117,7 @@ class _Window:
         self.enqueues: defaultdict[_Thread, list[tuple[int, int, str]]] = defaultdict(list)
         self.launches: dict[int | None, tuple[int, _Thread]] = {}
         self.kernel_ends: dict[int | None, int] = {}
-        """When each kernel ended, communicating or not. Keyed by correlation id, like `launches`."""
+        """When each kernel of any kind ended. Keyed by correlation id, like `launches`."""
 
     def add(self, record: _Record, base_ns: int) -> None:
         start = base_ns + round(record.ts * 1000)
