@@ -13,10 +13,10 @@ class Locality:
         self._identity = identity
         self._sources_here: set[str] = set()
         """The formats in which a trace has named the tailer's own host."""
-        self._first_hosts: dict[tuple[str | None, str], str] = {}
-        """By job and format."""
+        self._first_hosts: dict[tuple[str | None, str], tuple[str, set[int]]] = {}
+        """By job and format, the first host that was seen, and its ranks."""
         self._spread_jobs: dict[str | None, None] = {}
-        """The jobs whose traces name more than one host."""
+        """The jobs whose traces name different hosts for different ranks."""
 
     def notice(self, meta: Meta) -> None:
         if meta.host is None:
@@ -24,7 +24,13 @@ class Locality:
         if self._identity.is_here(meta.host):
             self._sources_here.add(meta.source)
         key = meta.job, meta.source
-        if meta.host != (self._first_hosts.get(key) or keep(self._first_hosts, key, meta.host)):
+        first, ranks = self._first_hosts.get(key) or keep(
+            self._first_hosts, key, (meta.host, set[int]())
+        )
+        if meta.host == first:
+            if meta.rank is not None:
+                ranks.add(meta.rank)
+        elif meta.rank not in ranks:  # The same rank under a new name is a restarted container.
             keep(self._spread_jobs, meta.job, None)
 
     def host(self, meta: Meta) -> str:

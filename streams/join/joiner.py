@@ -124,7 +124,7 @@ class Joiner:
         return messages
 
     def fall_behind(self, now_ns: int) -> None:
-        """The worker is behind, so silent processes may be alive. None is forgotten for a minute."""
+        """The worker is behind, so silent processes may be alive: forget none for a minute."""
         self._swept_ns = now_ns
 
     def snapshot(self) -> bytes:

@@ -49,3 +49,10 @@ def test_the_node_of_each_rank(tmp_path, monkeypatch, settings, environ, hosts, 
 def test_another_pod_on_a_shared_volume_gets_only_the_namespace(tmp_path, monkeypatch):
     ours, other = batches(tmp_path, monkeypatch, POD, {}, ["w-0", "w-1"])
     assert (ours.origin, other.origin) == (Origin(**POD), Origin(namespace="ml"))
+
+
+def test_a_container_that_restarts_under_a_new_name_keeps_the_given_node(tmp_path):
+    for host in ("3f2a", "9c1b"):
+        (tmp_path / host).write_bytes(header(0, proc=host, host=host) + begins(0, 1))
+    bench = Bench([tmp_path], identity=identity_of(Settings(node="given"), {}))
+    assert [batch.origin.node for batch in bench.poll()] == ["given", "given"]
