@@ -102,7 +102,7 @@ def test_a_healthy_job_is_seen_whole_is_quiet_and_trains_the_same_weights(tmp_pa
     assert re.fullmatch(r"weights \w{64}\n", job.out)
     assert job.out == plain.out
     assert "rankwatch:" not in job.err
-    paths = sorted((traces / "patterns").iterdir())
+    paths = sorted((traces / "patterns").glob("[!.]*"))
     assert [path.name for path in paths] == [f"rank{rank}.jsonl" for rank in range(4)]
     for rank, path in enumerate(paths):
         check_form(records(path), rank)

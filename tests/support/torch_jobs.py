@@ -16,10 +16,10 @@ TIMEOUT_S = 150
 python = cache(fetch.torch_python)
 
 
-def torchrun(script, *args, ranks=4):
+def torchrun(script, *args, ranks=4, flags=()):
     rendezvous = ["--standalone", "--local-addr", "127.0.0.1"]
     launcher = [python(), "-m", "torch.distributed.run", *rendezvous, "--nproc-per-node", ranks]
-    return [*launcher, script, *args]
+    return [*launcher, *flags, script, *args]
 
 
 def records(path):

@@ -1,8 +1,12 @@
 """Learns how the process ends, without changing how it does.
 
-Three pipes lead to the witness. `news` says which file is the trace and what has been written, and
-closes with the process. faulthandler writes to `signalled` on SIGTERM, in C, and then passes the
-signal to whatever would have had it. The C library writes the exit code to `status`.
+These pipes connect the rank with its companion (`companion.py`):
+
+news: the rank says which file is its trace, that it makes progress, and what exit it has written.
+requests: one for each signal that asks a process to stop. faulthandler writes to it in C, even
+    while the rank is stuck, and then passes the signal to whatever would have had it.
+answers: the companion says which request is in force, as one byte. 0 means none.
+status: the C library writes the exit code.
 """
 
 from __future__ import annotations
@@ -21,6 +25,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from .process import hold_mutex
+
+_REQUESTS_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_COMPANION = "import sys; sys.path.append({0!r}); from {1}.companion import main; main()"
+
 
 class Ending:
     def __init__(self, finish: Callable[[], None]) -> None:
@@ -29,21 +38,31 @@ class Ending:
         self._pid = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
         news, self._news = os.pipe()
-        self._was_signalled, self._signalled = os.pipe()
         status, self._status = os.pipe()
-        for fd in (self._news, self._signalled):
+        self._answers, answers = os.pipe()
+        self._requests = {int(number): os.pipe() for number in _REQUESTS_TO_STOP}
+        self._writers = [self._news, *(writer for _, writer in self._requests.values())]
+        for fd in (*self._writers, self._answers, answers):
             os.set_blocking(fd, False)
-        # All reading ends stay open here, so that a dead witness cannot cause a SIGPIPE.
+        # All reading ends stay open here, so that a dead companion cannot cause a SIGPIPE.
         with suppress(OSError, subprocess.SubprocessError):
-            _start_witness(news, self._was_signalled, status)
+            requests = {number: reader for number, (reader, _) in self._requests.items()}
+            _start_companion(requests, news=news, status=status, answers=answers)
         with suppress(ImportError, AttributeError, OSError):
             _write_status_at_exit(self._status)
         self._watch_exits(finish)
-        self._watch_sigterm()
+        self._watch_requests()
 
     def moved(self, path: str | None) -> None:
         with suppress(OSError):
             self._tell(path=path, inode=path and os.stat(path).st_ino)
+
+    def progressed(self) -> None:
+        self._tell(progress=True)
+
+    def set_work_done(self, done: bool) -> None:
+        """Once the default process group is destroyed, a SIGKILL only clears the process away."""
+        self._tell(work_done=done)
 
     def uncaught(self) -> BaseException | None:
         """The exception that is ending the program."""
@@ -51,23 +70,32 @@ class Ending:
         return None if error is self._earlier_error else error
 
     def conclude(self) -> dict[str, int]:
-        """The exit record as far as it is known now. The witness corrects it where it is wrong."""
+        """The exit record as far as it is known now. The companion corrects it if need be."""
         ending = {"code": self._code}
         if (error := self.uncaught()) is not None:
             ending = {"signal": 2} if isinstance(error, KeyboardInterrupt) else {"code": 1}
-        poll = select.poll()
-        poll.register(self._was_signalled, select.POLLIN)
-        if poll.poll(0):
-            ending["signal"] = int(signal.SIGTERM)
+        if request := self._request():
+            ending["signal"] = request
         self._tell(written=ending)
         return ending
 
     def disown(self) -> None:
         """In a forked child, whose signals and exit code are not the rank's."""
         nowhere = os.open(os.devnull, os.O_WRONLY)
-        for fd in (self._news, self._signalled, self._status):
+        for fd in (*self._writers, self._status):
             os.dup2(nowhere, fd, inheritable=False)
         os.close(nowhere)
+
+    def _request(self) -> int:
+        """The signal that has asked the rank to stop, or 0."""
+        for number, (reader, _) in self._requests.items():
+            poll = select.poll()
+            poll.register(reader, select.POLLIN)
+            if poll.poll(0):
+                return number  # The companion has not read it yet.
+        with suppress(OSError, IndexError):
+            return os.read(self._answers, 1 << 20)[-1]
+        return 0
 
     def _tell(self, **news: object) -> None:
         with suppress(OSError):
@@ -92,31 +120,37 @@ class Ending:
 
         sys.exit, os._exit = soft_exit, hard_exit
 
-    def _watch_sigterm(self) -> None:
+    def _watch_requests(self) -> None:
         # `signal.signal` looks this function up at each call, however it was imported itself.
         module: Any = import_module("_signal")
         real = module.signal
 
         @functools.wraps(real)
         def set_handler(number: int, handler: Any, /) -> Any:
-            if number != signal.SIGTERM or os.getpid() != self._pid:
+            if number not in self._requests or os.getpid() != self._pid:
                 return real(number, handler)
             previous = real(number, handler)
             # Unregistering brings back the handler that faulthandler first found.
-            faulthandler.unregister(signal.SIGTERM)
+            faulthandler.unregister(number)
             real(number, handler)
-            self._listen()
+            self._listen(number)
             return previous
 
         module.signal = set_handler
-        if callable(signal.getsignal(signal.SIGTERM)) or not _is_caught(signal.SIGTERM):
-            self._listen()
+        for number in self._requests:
+            if callable(signal.getsignal(number)) or not _is_caught(number):
+                self._listen(number)
 
-    def _listen(self) -> None:
-        if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
-            faulthandler.register(signal.SIGTERM, self._signalled, all_threads=False, chain=True)
+    def _listen(self, number: int) -> None:
+        ignored = signal.getsignal(number) is signal.SIG_IGN
+        # `nohup` and `&` ignore the other two, and child programs must inherit that.
+        if ignored and number != signal.SIGTERM:
+            return
+        _, writer = self._requests[number]
+        faulthandler.register(number, writer, all_threads=False, chain=not ignored)
+        if not ignored:
             # faulthandler restarts system calls, which would delay the program's own handler.
-            signal.siginterrupt(signal.SIGTERM, True)
+            signal.siginterrupt(number, True)
 
 
 def _is_caught(number: int) -> bool:
@@ -128,14 +162,16 @@ def _is_caught(number: int) -> bool:
     return False
 
 
-def _start_witness(*fds: int) -> None:
-    script = os.path.join(os.path.dirname(__file__), "witness.py")
+def _start_companion(requests: dict[int, int], **pipes: int) -> None:
+    code = _COMPANION.format(*os.path.split(os.path.dirname(__file__)))
+    mutex = hold_mutex()
+    arguments = {"pid": os.getpid(), "requests": list(requests.items()), "mutex": mutex, **pipes}
     subprocess.run(
-        [sys.executable, "-I", "-S", script, *map(str, fds)],
+        [sys.executable, "-I", "-S", "-c", code, json.dumps(arguments)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        pass_fds=fds,
+        pass_fds=[fd for fd in (*pipes.values(), *requests.values(), mutex) if fd >= 0],
         start_new_session=True,
         timeout=30,
     )

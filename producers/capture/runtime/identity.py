@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import socket
@@ -13,6 +14,7 @@ from .trace import clean
 
 _DEFAULT_MAX_MB = 64.0
 _LEAST_MAX_MB = 0.01
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -53,14 +55,46 @@ def gpu(device_id: Any, env: Mapping[str, str]) -> int | str | None:
     return clean(names[index].strip()) if index is not None and index < len(names) else None
 
 
-def meta(rank: int, world: int, device: int | str | None, on_gpu: bool) -> dict[str, Any]:
+def launch(env: Mapping[str, str], world: int, host: str, init_method: str | None) -> str | None:
+    """A digest of what is equal on all ranks that were started together, and tends to differ else.
+
+    The master's address is left out, since its own node may know it as `localhost`.
+    """
+    address, port, file = env.get("MASTER_ADDR"), env.get("MASTER_PORT"), None
+    url = urlparse(init_method or "")
+    if url.scheme == "tcp":
+        address, port = url.hostname, url.netloc.rpartition(":")[2]
+    elif url.scheme == "file":
+        address, port, file = None, None, url.path
+    local = _count(env.get("LOCAL_WORLD_SIZE"), env.get("OMPI_COMM_WORLD_LOCAL_SIZE"))
+    # A program that numbers its own ranks and meets on loopback, as with `mp.spawn`, is on one host.
+    spawned_here = local is None and "RANK" not in env and _LOOPBACK.fullmatch(address or "")
+    one_host = world in (1, local) or spawned_here
+    # Some scripts start each node with an `srun` of its own, and so in a step of its own.
+    nodes = _count(env.get("SLURM_STEP_NUM_NODES"))
+    one_step = (
+        one_host
+        or _count(env.get("SLURM_STEP_NUM_TASKS")) == world
+        or (nodes is not None and nodes == _count(env.get("GROUP_WORLD_SIZE")))
+    )
+    parts = [port, file, env.get("TORCHELASTIC_RUN_ID"), host if one_host else None]
+    if one_step:
+        parts += [env.get("SLURM_JOB_ID"), env.get("SLURM_STEP_ID")]
+    return hashlib.sha256(ascii([world, *parts]).encode()).hexdigest()[:12] if any(parts) else None
+
+
+def meta(
+    rank: int, world: int, device: int | str | None, on_gpu: bool, init_method: str | None = None
+) -> dict[str, Any]:
+    host = clean(socket.gethostname())
     return {
         "rank": rank,
         "world": world,
         "proc": os.urandom(8).hex(),
         "job": job_name(os.environ),
         "attempt": _count(os.environ.get("TORCHELASTIC_RESTART_COUNT")),
-        "host": clean(socket.gethostname()),
+        "launch": launch(os.environ, world, host, init_method),
+        "host": host,
         "pid": os.getpid(),
         "device": device if on_gpu else "cpu",
         "enqueues": on_gpu or None,

@@ -58,7 +58,7 @@ def process_groups(c10d: Any) -> None:
             now.flights.sweep()
         result = real_destroy(*args, **kwargs)
         if not c10d.is_initialized() and not session.is_helper():
-            os.environ.pop(session.OWNER, None)  # Its next children may be ranks of their own.
+            session.default_group_destroyed()
         return result
 
     c10d.init_process_group = init_process_group
@@ -76,7 +76,8 @@ def _start(arguments: dict[str, Any], rank: int, world: int) -> None:
         backend = str(arguments.get("backend") or "").lower()
         on_gpu = "nccl" in backend or (not backend and torch.cuda.device_count() > 0)
         device = identity.gpu(arguments.get("device_id"), os.environ)
-        trace = session.start(torch, identity.meta(rank, world, device, on_gpu)).trace
+        meta = identity.meta(rank, world, device, on_gpu, arguments.get("init_method"))
+        trace = session.start(torch, meta).trace
     except Exception as error:
         _off = True
         warn(describe(error))
@@ -133,7 +134,7 @@ def _as_phase(
         @functools.wraps(real)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             now = session.active()
-            # Work in the background neither holds the rank up nor excuses it.
+            # Only the training thread's work is a phase: another thread's does not delay a step.
             if now is None or now.thread != threading.get_ident() or not when(*args, **kwargs):
                 return real(*args, **kwargs)
             with now.phase(phase):

@@ -12,6 +12,7 @@ from typing import Any
 
 from . import identity
 from .calls import Calls
+from .claim import claim
 from .ending import Ending
 from .flights import Flights
 from .stacks import Stacks, note_error
@@ -76,6 +77,7 @@ class Session:
 
     def _beat(self) -> None:
         trace, stacks = self.trace, Stacks(self.trace, self.thread)
+        progress = trace.last_id
         try:
             while trace.on:
                 self.flights.sweep(devices=False)  # For a blocking call that nobody waited for.
@@ -83,6 +85,9 @@ class Session:
                     reached = self.flights.reached() if self._enqueues else None
                     newest = trace.last_id if trace.last_id >= 0 else None
                     trace.record("hb", id=newest, reached=reached)
+                if trace.last_id != progress and _ending is not None:
+                    progress = trace.last_id
+                    _ending.progressed()
                 stacks.tick(monotonic())
                 self._closed.wait(HEARTBEAT_S)
         except Exception as error:
@@ -108,14 +113,22 @@ def start(torch: Any, meta: dict[str, Any]) -> Session:
     if _ending is None:
         _ending = Ending(_finish)
         atexit.register(_finish)
-    path = identity.trace_path(os.environ, meta["rank"])
-    trace = Trace(path, identity.max_bytes(os.environ), meta, _ending.moved)
+    _ending.set_work_done(False)
+    max_bytes = identity.max_bytes(os.environ)
+    path = claim(identity.trace_path(os.environ, meta["rank"]), meta["host"])
+    trace = Trace(path, max_bytes, meta, _ending.moved)
     try:
         current = Session(trace, torch, bool(meta["enqueues"]))
     except Exception as error:
         trace.fail(error)
         raise
     return current
+
+
+def default_group_destroyed() -> None:
+    os.environ.pop(OWNER, None)  # Its next children may be ranks of their own.
+    if _ending is not None:
+        _ending.set_work_done(True)
 
 
 def step() -> AbstractContextManager[None]:

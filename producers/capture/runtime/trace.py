@@ -144,7 +144,7 @@ class Trace:
         warn(reason)
 
     def release(self) -> None:
-        """Lets go of the files without a word. It takes no lock, so a forked child may call it."""
+        """Closes the files and writes nothing. It takes no lock, so a forked child may call it."""
         self.on = False
         self._free_reserve()
         fd, self._fd = self._fd, -1
