@@ -67,7 +67,7 @@ def launch(env: Mapping[str, str], world: int, host: str, init_method: str | Non
     elif url.scheme == "file":
         address, port, file = None, None, url.path
     local = _count(env.get("LOCAL_WORLD_SIZE"), env.get("OMPI_COMM_WORLD_LOCAL_SIZE"))
-    # A program that numbers its own ranks and meets on loopback, as with `mp.spawn`, is on one host.
+    # Ranks that number themselves and meet on loopback, as with `mp.spawn`, are on one host.
     spawned_here = local is None and "RANK" not in env and _LOOPBACK.fullmatch(address or "")
     one_host = world in (1, local) or spawned_here
     # Some scripts start each node with an `srun` of its own, and so in a step of its own.
