@@ -24,6 +24,7 @@ class Incident(msgspec.Struct, kw_only=True):
     job: str
     attempt: int
     kind: str
+    """A `lifecycle.Kind`, as `cause` is a `Cause` and `outcome` an `Outcome`."""
     cause: str | None = None
     severity: Severity
     culprits: list[int] = []
@@ -33,7 +34,6 @@ class Incident(msgspec.Struct, kw_only=True):
     detected_ns: int
     resolved_ns: int | None = None
     outcome: str | None = None
-    """Once resolved: `recovered`, `restarted`, `stopped`, or `unwatched` if `watch` ended."""
     gpu_seconds_lost: float = 0.0
     summary: str
     evidence: list[str] = []

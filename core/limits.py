@@ -24,4 +24,5 @@ MAX_PROBLEMS = 10
 
 # Per Kafka partition.
 MAX_JOBS = 10_000
+MAX_NAMESAKES = 256  # Live jobs that share one name.
 MAX_HOSTS = 100_000

@@ -3,22 +3,14 @@
 import msgspec
 
 from rankwatch.incidents import Incident
+from rankwatch.lifecycle import State
 
 STATUS_VERSION = 1
 
 POD_SOURCE = "pod"
 """The source of the placeholder process by which a sidecar reports a pod that has no ranks."""
 
-JOB_STATES = (
-    "hung",
-    "failed",
-    "no_signal",
-    "degraded",
-    "starting",
-    "running",
-    "stopped",
-    "finished",
-)
+JOB_STATES: tuple[str, ...] = tuple(state.value for state in State)
 """Most urgent first."""
 
 
@@ -103,6 +95,10 @@ class JobStatus(msgspec.Struct, kw_only=True):
     pods_without_ranks: list[str] = []
     """The first few pods whose sidecar runs and has found no rank."""
     pods_without_ranks_count: int = 0
+    catching_up: bool = False
+    """Its traces are still being read, so its state and ranks may be out of date."""
+    judge_errors: int = 0
+    """How often judging it has failed with an error in rankwatch itself."""
     updated_ns: int = 0
     """The worker's clock when live, trace time in a replay."""
 

@@ -12,6 +12,8 @@ def to_ns(seconds: float) -> int:
 def duration(ns: float) -> str:
     """A duration with two or three significant digits, such as `4 ms` or `5.2 s`."""
     seconds = ns / SECOND
+    if seconds >= 72 * 3600:
+        return f"{seconds / 86400:.1f} days"
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
     if seconds >= 120:

@@ -35,7 +35,7 @@ class Offline:
     def reports(self, now_ns: int) -> list[JobReport]:
         """Of the jobs just fed at `now_ns`, the reports that a live run would publish."""
         due = self._judge.reports(now_ns)
-        return [report for report in due if self._last_ns[report.status.job] == now_ns]
+        return [report for report in due if self._ended_ns(report) == now_ns]
 
     def finish(self) -> list[JobReport]:
         """Judge each job as it stood when its input ended."""
@@ -43,5 +43,9 @@ class Offline:
             self._judge.tick_job(job, last_ns, final=True)
         reports = self._judge.reports(max(self._last_ns.values(), default=0), force=True)
         for report in reports:
-            report.status.updated_ns = self._last_ns[report.status.job]
+            report.status.updated_ns = self._ended_ns(report)
         return sorted(reports, key=lambda report: report.status.job)
+
+    def _ended_ns(self, report: JobReport) -> int:
+        """When the job was last fed."""
+        return self._last_ns[self._judge.traced_name(report.status.job)]

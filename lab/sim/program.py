@@ -168,8 +168,8 @@ class Program:
     def _one_f_one_b(self, rank, groups):
         spec = self.spec
         stage, count = rank // spec.stage_size, spec.microbatches
-        slot = spec.step_s * 0.85 / (count + spec.pp - 1)
-        work = slot * self.weights[stage]
+        turn = spec.step_s * 0.85 / (count + spec.pp - 1)
+        work = turn * self.weights[stage]
         forward, backward = self._pass(groups, work / 3), self._pass(groups, work * 2 / 3)
         backwards = [backward] * count
         if "dp" in groups and spec.overlap:
@@ -182,7 +182,7 @@ class Program:
             if not 0 <= stage + direction < spec.pp:
                 return []
             peer = rank + direction * spec.stage_size
-            return [Exchange(tuple((name, peer) for name in names), slot * 0.01)]
+            return [Exchange(tuple((name, peer) for name in names), turn * 0.01)]
 
         warm = min(spec.pp - stage - 1, count)
         steady = count - warm

@@ -7,14 +7,15 @@ import msgspec
 
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import SEVERITIES, Change, Incident
+from rankwatch.lifecycle import PRECEDENCE, Cause, Kind, Outcome
 from rankwatch.limits import MAX_INCIDENTS
-from rankwatch.streams.detect.attempt.view import Scene
-from rankwatch.streams.detect.base.finding import STALL, Finding
-from rankwatch.units import to_ns
+from rankwatch.streams.detect.attempt.view import Condition, View
+from rankwatch.streams.detect.base.finding import SILENCE, STALL, Finding
+from rankwatch.units import SECOND, to_ns
 
-_WITNESSES = 8
-_PRECEDENCE = {"hang": 0, "deadlock": 1, "crash": 2, "mismatch": 3}
-"""A mismatch leads to a crash, and either leads to a hang: the cause names the incident."""
+_SAMPLED_RANKS = 8
+_LAUNCHER_ANSWERS_NS = 15 * SECOND
+"""A launcher stops the other ranks within this time of a death. A later stop is a cancellation."""
 
 _Event = Literal["open", "escalate", "update", "resolve"]
 
@@ -26,24 +27,24 @@ class Case(msgspec.Struct):
     source: str
     revision: int = 0
     announced: bool = False
-    witnesses: dict[int, int] = {}
+    stalled_at: dict[int, int] = msgspec.field(default_factory=dict, name="witnesses")
     """Some ranks that were stalled, and how far each had come."""
     place: str | None = None
 
-    def has_moved_on(self, scene: Scene) -> bool:
+    def has_moved_on(self, view: View) -> bool:
         """Whether the stalled ranks were seen to go on. Losing sight of them is no recovery."""
-        moved = self._moved(scene)
+        moved = self._moved(view)
         return 2 * sum(moved) > len(moved) or not moved
 
-    def is_ending(self, finding: Finding, scene: Scene) -> bool:
+    def is_ending(self, finding: Finding, view: View) -> bool:
         """Whether a finding is the same stall, which some of its ranks have already left."""
         incident = self.incident
         same = (finding.kind, finding.culprits) == (incident.kind, incident.culprits)
-        return same and len(finding.waiting) < len(incident.waiting) and any(self._moved(scene))
+        return same and len(finding.waiting) < len(incident.waiting) and any(self._moved(view))
 
-    def _moved(self, scene: Scene) -> list[bool]:
-        ranks = scene.ranks
-        return [n in ranks and ranks[n].progress > done for n, done in self.witnesses.items()]
+    def _moved(self, view: View) -> list[bool]:
+        ranks = view.ranks
+        return [n in ranks and ranks[n].progress > done for n, done in self.stalled_at.items()]
 
 
 class Casebook(msgspec.Struct):
@@ -52,65 +53,80 @@ class Casebook(msgspec.Struct):
     """With the job's name and a counter it makes ids, which a replay of the input repeats."""
     opened: int = 0
     open: dict[str, Case] = {}
-    """By slot."""
+    """By the key of their findings."""
     closed: list[Case] = []
-    outbox: list[tuple[_Event, Case]] = []
+    pending: list[tuple[_Event, Case]] = msgspec.field(default_factory=list, name="outbox")
+    """What has happened to cases since the last call of `changes`, oldest first."""
 
     @property
     def incidents(self) -> list[Incident]:
         cases = [*self.closed, *self.open.values()]
         return sorted((case.incident for case in cases), key=lambda i: i.detected_ns)
 
-    def report(self, finding: Finding, source: str, scene: Scene, attempt: int) -> None:
-        """Open an incident for a finding, or bring the one in its slot up to date."""
-        case = self.open.get(finding.slot)
+    def report(self, finding: Finding, source: str, view: View, attempt: int) -> None:
+        """Open an incident for a finding, or bring the one in its key up to date."""
+        case = self.open.get(finding.key) or self._explained_silence(finding)
         if case is None:
-            case = self.open[finding.slot] = Case(self._new(finding, scene.now_ns, attempt), source)
-            self._revise(case, finding, source, scene)
-            self.outbox.append(("open", case))
+            incident = self._new(finding, view.now_ns - view.lag_ns, attempt)
+            case = self.open[finding.key] = Case(incident, source)
+            self._revise(case, finding, source, view)
+            self.pending.append(("open", case))
             return
         before = case.incident
-        if finding.slot.startswith("straggler"):
+        if finding.key.startswith("straggler"):
             # The ranks of a host recover a step apart; the record keeps them all.
             finding.culprits = sorted({*finding.culprits, *before.culprits})
-        elif not _supersedes(finding, before, same_source=source == case.source, scene=scene):
+        elif not _supersedes(finding, before, same_source=source == case.source, view=view):
             return
-        elif case.is_ending(finding, scene):
+        elif case.is_ending(finding, view):
             return  # The record keeps the stall as it was, and not its last few waiters.
-        self._revise(case, finding, source, scene)
+        self._revise(case, finding, source, view)
         after = case.incident
         if after.severity != before.severity:
-            self.outbox.append(("escalate", case))
+            self.pending.append(("escalate", case))
         elif (after.kind, after.culprits, after.hosts) != (
             before.kind,
             before.culprits,
             before.hosts,
         ):
-            self.outbox.append(("update", case))
+            self.pending.append(("update", case))
 
-    def escalate_old_hang(self, scene: Scene) -> None:
+    def _explained_silence(self, finding: Finding) -> Case | None:
+        """The incident of a job that had vanished, to go on as the crash that it proves to be."""
+        case = self.open.get(SILENCE)
+        if case is None or finding.kind is not Kind.CRASH or case.incident.cause != Cause.VANISHED:
+            return None
+        self.open[STALL] = self.open.pop(SILENCE)
+        return case
+
+    def escalate_old_hang(self, view: View) -> None:
         """A hang turns critical with its age, also while we cannot see it."""
         case = self.open.get(STALL)
-        if case is None or (case.incident.kind, case.incident.severity) != ("hang", "warning"):
+        if case is None or (case.incident.kind, case.incident.severity) != (Kind.HANG, "warning"):
             return
-        if scene.now_ns - case.incident.started_ns >= to_ns(scene.rules.critical_after_s):
+        if view.now_ns - view.lag_ns - case.incident.started_ns >= to_ns(
+            view.rules.critical_after_s
+        ):
             case.incident = msgspec.structs.replace(case.incident, severity="critical")
-            self.outbox.append(("escalate", case))
+            self.pending.append(("escalate", case))
 
-    def resolve(self, slot: str, outcome: str, now_ns: int) -> None:
-        case = self.open.pop(slot)
-        case.incident = msgspec.structs.replace(case.incident, resolved_ns=now_ns, outcome=outcome)
+    def resolve(self, key: str, outcome: Outcome, at_ns: int) -> None:
+        case = self.open.pop(key)
+        at_ns = max(at_ns, case.incident.detected_ns)
+        case.incident = msgspec.structs.replace(
+            case.incident, resolved_ns=at_ns, outcome=outcome.value
+        )
         self.closed.append(case)
         if len(self.closed) > MAX_INCIDENTS:
             infos = (old for old in self.closed if old.incident.severity == "info")
             self.closed.remove(next(infos, self.closed[0]))
-        self.outbox.append(("resolve", case))
+        self.pending.append(("resolve", case))
 
     def reopen_last_crash(self, since_attempt: int) -> None:
         """Take up the incident of the restart before, when that restart has come to nothing."""
         for case in reversed(self.closed):
             incident = case.incident
-            fatal = incident.kind in _PRECEDENCE and incident.outcome == "restarted"
+            fatal = incident.kind in PRECEDENCE and incident.outcome == Outcome.RESTARTED
             if fatal and incident.attempt >= since_attempt and STALL not in self.open:
                 self.closed.remove(case)
                 case.incident = msgspec.structs.replace(incident, resolved_ns=None, outcome=None)
@@ -119,15 +135,21 @@ class Casebook(msgspec.Struct):
                 return
 
     def changes(self, is_news: bool) -> list[Change]:
-        """The changes since the last call. What opened as history is announced if it lasts."""
-        pending = {id(case): (event, case) for event, case in reversed(self.outbox)}
-        self.outbox.clear()
+        """One change for each incident that has changed since the last call.
+
+        Resolved ones come first, so that the last word on a job is what is still wrong with it.
+        An incident that opened as history is announced if it is still open once we have caught up.
+        """
+        pending: dict[int, tuple[_Event, Case]] = {}
+        for event, case in self.pending:
+            pending.setdefault(id(case), (event, case))
+        self.pending.clear()
         if is_news:
             for case in self.open.values():
                 if not case.announced and case.incident.severity != "info":
                     pending[id(case)] = ("open", case)
         changes = []
-        for event, case in pending.values():
+        for event, case in sorted(pending.values(), key=lambda item: item[1].incident.is_open):
             case.revision += 1
             case.announced |= is_news and case.incident.is_open and case.incident.severity != "info"
             event = event if case.incident.is_open else "resolve"
@@ -141,7 +163,7 @@ class Casebook(msgspec.Struct):
             id=hashlib.blake2b(name, digest_size=6).hexdigest(),
             job=self.job,
             attempt=attempt,
-            kind=finding.kind,
+            kind=finding.kind.value,
             severity=finding.severity,
             started_ns=now_ns - finding.age_ns,
             detected_ns=now_ns,
@@ -149,15 +171,15 @@ class Casebook(msgspec.Struct):
         )
 
     @staticmethod
-    def _revise(case: Case, finding: Finding, source: str, scene: Scene) -> None:
-        ranks = scene.ranks
+    def _revise(case: Case, finding: Finding, source: str, view: View) -> None:
+        ranks = view.ranks
         blamed = [ranks[number] for number in finding.culprits if number in ranks]
         at_fault = blamed if finding.hosts is None else []
         origins = (rank.origin for rank in blamed or ranks.values())
         case.incident = msgspec.structs.replace(
             case.incident,
-            kind=finding.kind,
-            cause=finding.cause,
+            kind=finding.kind.value,
+            cause=finding.cause and finding.cause.value,
             severity=max(finding.severity, case.incident.severity, key=SEVERITIES.index),
             culprits=finding.culprits,
             hosts=sorted({*(finding.hosts or (rank.node for rank in at_fault))} - {UNKNOWN_HOST}),
@@ -176,34 +198,52 @@ class Casebook(msgspec.Struct):
             namespace=next((origin.namespace for origin in origins), None),
         )
         case.source, case.place = source, finding.place
-        if finding.slot == STALL:
+        if finding.key == STALL:
             stalled = [n for n in finding.waiting or ranks if n in ranks]
-            spread = stalled[:: len(stalled) // _WITNESSES + 1]
-            case.witnesses = {number: ranks[number].progress for number in spread}
+            spread = stalled[:: len(stalled) // _SAMPLED_RANKS + 1]
+            case.stalled_at = {number: ranks[number].progress for number in spread}
 
 
-def _supersedes(finding: Finding, incident: Incident, same_source: bool, scene: Scene) -> bool:
+def _supersedes(finding: Finding, incident: Incident, same_source: bool, view: View) -> bool:
     """Whether a finding knows at least as much about a stall as its incident does."""
-    if finding.slot != STALL:
+    if finding.key != STALL:
         return same_source or bool(finding.culprits and not incident.culprits)
-    if finding.cause == "crash_loop" or incident.cause == "crash_loop":
-        adds = bool(finding.culprits) or incident.cause != "crash_loop" or not incident.culprits
-        return finding.cause == "crash_loop" and adds
-    ours, theirs = _PRECEDENCE[finding.kind], _PRECEDENCE[incident.kind]
+    if incident.cause == Cause.CRASH_LOOP:
+        return finding.cause is Cause.CRASH_LOOP and bool(finding.culprits or not incident.culprits)
+    if finding.cause is Cause.CRASH_LOOP or incident.cause in (Cause.UNEXPLAINED, Cause.VANISHED):
+        return True
+    if finding.cause is Cause.UNEXPLAINED:
+        return False
+    ours, theirs = PRECEDENCE[finding.kind], PRECEDENCE[incident.kind]
     named = set(incident.culprits)
-    if finding.kind == "crash" and incident.kind in ("hang", "deadlock"):
-        # Ranks that die of a watchdog's timeout are the hang's victims, and change nothing.
-        fell_first = bool(finding.culprits) and (not named or named.issuperset(finding.culprits))
-        gone = [rank for rank in scene.ranks.values() if rank.window.exit]
-        alone = all(rank.window.meta.rank in finding.culprits for rank in gone)
-        return fell_first and (alone or incident.cause == "unresponsive")
+    if finding.kind is Kind.CRASH and incident.kind in (Kind.HANG, Kind.DEADLOCK):
+        return _explains_hang(finding, incident, view)
     if ours != theirs:
         return ours > theirs
     if not finding.culprits:
         return not named and same_source and bool(finding.hosts or not incident.hosts)
     if not named:
         return True
-    dying = any(rank.window.exit or rank.goodbye_ns for rank in scene.ranks.values())
+    dying = any(rank.window.exit or rank.goodbye_ns for rank in view.ranks.values())
     return same_source and (
-        not dying or named == set(finding.culprits) or finding.kind == "mismatch"
+        not dying or named == set(finding.culprits) or finding.kind is Kind.MISMATCH
     )
+
+
+def _explains_hang(crash: Finding, hang: Incident, view: View) -> bool:
+    """Whether a death is the cause of a hang. Ranks that die of its timeout are its victims."""
+    named = set(hang.culprits)
+    # A container takes with it more ranks than the waits had led to.
+    about_the_same = named.issuperset(crash.culprits) or (
+        hang.cause == Cause.UNRESPONSIVE and named.issubset(crash.culprits)
+    )
+    if not crash.culprits or (named and not about_the_same):
+        return False
+    if hang.cause != Cause.UNRESPONSIVE:
+        gone = (number for number, rank in view.ranks.items() if rank.window.exit)
+        return set(gone).issubset(crash.culprits)
+    # A frozen rank looks like a dead one. If somebody cancels its job, the hang stands.
+    only_mute = all(view.condition(n) is Condition.UNRESPONSIVE for n in crash.culprits)
+    cancelled = view.seen[Condition.LEAVING] and not view.seen[Condition.FAILED]
+    late = view.now_ns - view.lag_ns - hang.started_ns > _LAUNCHER_ANSWERS_NS
+    return not (only_mute and cancelled and late)

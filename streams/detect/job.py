@@ -1,24 +1,35 @@
-"""One job in the detect stage: its sources, attempts and incidents."""
+"""One job in the detect stage: its sources, attempts and incidents. `lifecycle` has the tables."""
 
 import msgspec
 
 from rankwatch.batches import Skips
 from rankwatch.incidents import Change
+from rankwatch.lifecycle import (
+    ENDED_STATES,
+    Cause,
+    Course,
+    Ending,
+    Kind,
+    Outcome,
+    State,
+    Turn,
+    course_of,
+    job_state,
+    resolution,
+    unexplained,
+)
 from rankwatch.rules import Rules
-from rankwatch.streams.detect.attempt.pipeline_health import Signal
-from rankwatch.streams.detect.attempt.restarts import Lineage
-from rankwatch.streams.detect.attempt.view import Scene, Sight
-from rankwatch.streams.detect.base.finding import STALL, Finding
+from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
+from rankwatch.streams.detect.attempt.restarts import Attempts
+from rankwatch.streams.detect.attempt.view import GONE, Condition, View
+from rankwatch.streams.detect.base.finding import SILENCE, STALL, Finding
 from rankwatch.streams.detect.casebook import Case, Casebook
-from rankwatch.streams.detect.diagnosis import ending
+from rankwatch.streams.detect.diagnosis import diagnose_stall
 from rankwatch.streams.detect.sources import Sources
-from rankwatch.streams.detect.stuck.crash import find_crash
 from rankwatch.streams.detect.stuck.crash_loop import find_crash_loop
-from rankwatch.streams.detect.stuck.mismatch import find_mismatch
-from rankwatch.streams.detect.stuck.no_signal import SIGNAL
 from rankwatch.streams.detect.stuck.pauses import Pauses
-from rankwatch.units import DATES_FROM_NS, SECOND, to_ns
-from rankwatch.windows import Windows
+from rankwatch.units import SECOND, to_ns
+from rankwatch.windows import Window, Windows
 
 _MAX_SKIPPED_FILES = 65_536
 _RETURN_NS = 60 * SECOND
@@ -29,172 +40,250 @@ class Job(msgspec.Struct):
     sources: Sources = msgspec.field(default_factory=Sources)
     skips: dict[str, Skips] = {}
     pauses: Pauses = msgspec.field(default_factory=Pauses)
-    state: str = "starting"
+    state: str = State.STARTING.value
     attempt: int = 0
     ended: bool = False
     """No rank ran at the last tick, so the detectors of pace have had their say."""
     active_ns: int = 0
-    """When a process last wrote a record, on the detect stage's clock."""
+    """When a process last wrote a record. This and the next two are on the detect stage's clock."""
     recovered_ns: int | None = None
-    """When a stall last ended by itself, on that clock."""
+    """When a stall last ended by itself."""
+    caught_up_ns: int = 0
+    """When we last saw the job as it is now, with nothing left to read."""
+    catching_up: bool = False
+    holds_verdict: bool = False
+    """Ranks have ended, and it is too early to tell a crash from a cancellation."""
+    errors: int = 0
+    """How often judging it has failed."""
+    failing_ticks: int = 0
+    """How many of the last ticks in a row have."""
+    namesake_of: str | None = None
+    """The name in its traces, if another live job had that name already."""
 
     @property
-    def main(self) -> Lineage:
-        return self.sources.lineages[self.sources.main]
+    def name(self) -> str:
+        return self.cases.job
 
-    def apply(self, message: Windows, now_ns: int, rules: Rules) -> None:
+    @property
+    def traced_name(self) -> str:
+        return self.namesake_of or self.cases.job
+
+    @property
+    def main(self) -> Attempts:
+        return self.sources.by_name[self.sources.main]
+
+    def note_skips(self, message: Windows) -> None:
         for skips in message.skips:
             known = self.skips.get(skips.file)
             if known.lines < skips.lines if known else len(self.skips) < _MAX_SKIPPED_FILES:
                 self.skips[skips.file] = skips
-        for window in message.windows:
-            self.sources.apply(window, message, now_ns, rules)
-            self.active_ns = max(self.active_ns, now_ns - (window.now_ns - window.last_ns))
 
-    def tick(self, now_ns: int, rules: Rules, signal: Signal | None, final: bool) -> list[Change]:
-        """Judge the job. `signal` is None in a replay."""
+    def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
+        self.sources.apply(window, message, now_ns, rules)
+        self.active_ns = max(self.active_ns, now_ns - (window.now_ns - window.last_ns))
+
+    def tick(
+        self, now_ns: int, rules: Rules, health: PipelineHealth | None, final: bool
+    ) -> tuple[list[Change], list[Exception]]:
+        """Judge the job. Returns its changes, and what detectors raised.
+
+        `health` is None in a replay.
+        """
         self.sources.forget_silent_pods(now_ns)
         if self.sources.only_pods:
-            self.state = "starting" if self.sources.pods else "stopped"
-            return []
-        self._follow_restarts(rules, now_ns)
-        scenes = self.sources.look(rules, now_ns, signal, final)
-        main, scene = next(iter(scenes.items()))
-        found = set()
-        for source, finding in self.sources.findings(scenes):
-            if self._stands(finding, scenes[source]):
-                self._report(finding, source, scenes[source])
-                found.add(finding.slot)
-        end = ending(scene)
-        if end not in ("finished", "stopped"):
-            self._report(None, main, scene)
-        settled = None if scene.may_be_a_producer_restart() else end
-        for slot, case in list(self.cases.open.items()):
-            if outcome := self._outcome(slot, case, scenes[case.source], slot in found, settled):
-                self.cases.resolve(slot, outcome, now_ns)
-        if end is None:
-            self.cases.escalate_old_hang(scene)
-        self.state, self.ended = self._state(scene, end), settled is not None
-        if not self.cases.open and not self.cases.outbox:
-            return []
-        return self.cases.changes(is_news=signal is None or self._is_news(scene, end))
+            self.state = (State.STARTING if self.sources.pods else State.STOPPED).value
+            return [], []
+        errors = self._follow_restarts(rules, now_ns, health)
+        views = self.sources.advance(rules, now_ns, health, final)
+        diagnoses = self.sources.diagnose(views)
+        main, view = next(iter(views.items()))
 
-    def is_over(self, now_ns: int, rules: Rules, signal: Signal) -> bool:
+        found = set()
+        for source, diagnosis in diagnoses.items():
+            errors += diagnosis.errors
+            for finding in diagnosis.findings:
+                if self._stands(finding, views[source]):
+                    self._report(finding, source, views[source])
+                    found.add(finding.key)
+        self.holds_verdict = Kind.CRASH in diagnoses[main].undecided
+        if view.ending in (None, Ending.FAILED):
+            self._report(None, main, view)
+
+        ending = None if self.holds_verdict or view.may_be_a_producer_restart() else view.ending
+        if not errors:
+            for key, case in list(self.cases.open.items()):
+                # After an error, a source is missing until its windows come again.
+                if case.source in views:
+                    unclear = key in found or case.incident.kind in diagnoses[case.source].undecided
+                    self._resolve_if_over(key, case, views[case.source], unclear, ending)
+        if view.ending is None:
+            self.cases.escalate_old_hang(view)
+        self.ended = ending is not None
+        self._note_backlog(view)
+        self.state = self._state(view, judged=not errors).value
+        if not self.cases.open and not self.cases.pending:
+            return [], errors
+        return self.cases.changes(is_news=health is None or _is_news(view)), errors
+
+    def is_over(self, now_ns: int, rules: Rules, health: PipelineHealth) -> bool:
         """Whether it can be forgotten. A hung job may write nothing: it stays while reported."""
         since_ns = now_ns - to_ns(rules.forget_after_s)
         if self.active_ns >= since_ns:
             return False
-        ranks = list(self.main.attempt.processes())
+        ranks = list(self.main.attempt.processes()) if self.sources.by_name else []
         # After an outage of ours, its producers get the time to be heard again.
         enough_ns = min(_RETURN_NS, now_ns - since_ns)
-        partitions = {rank.partition for rank in ranks} or signal.runs.keys()
-        if min((signal.healthy_ns(p, now_ns) for p in partitions), default=0) < enough_ns:
+        partitions = {rank.partition for rank in ranks} or health.runs.keys()
+        if min((health.healthy_ns(p, now_ns) for p in partitions), default=0) < enough_ns:
             return False
-        return self.state != "hung" or not any(rank.heard_ns >= since_ns for rank in ranks)
+        return self.state != State.HUNG or not any(rank.heard_ns >= since_ns for rank in ranks)
 
     def close(self, now_ns: int) -> list[Change]:
         """Resolve what is still open, as the job is forgotten."""
-        for slot in list(self.cases.open):
-            self.cases.resolve(slot, "stopped", now_ns)
-        if self.state not in ("finished", "failed"):
-            self.state = "stopped"
+        self._resolve_all(Turn.LONG_OVER, now_ns)
+        if self.state not in ENDED_STATES:
+            self.state = State.STOPPED.value
+        self.catching_up = self.holds_verdict = False
         return self.cases.changes(is_news=False)
 
-    def _follow_restarts(self, rules: Rules, now_ns: int) -> None:
-        main = self.main
+    def _follow_restarts(
+        self, rules: Rules, now_ns: int, health: PipelineHealth | None
+    ) -> list[Exception]:
+        """Judge an attempt that a new one has replaced, one last time."""
+        main, errors = self.main, []
         previous = main.previous
-        for lineage in self.sources.lineages.values():
-            lineage.previous = None
+        for attempts in self.sources.by_name.values():
+            attempts.previous = None
         if previous is not None:
             # A launcher may restart a job while its crash is still held back for a goodbye.
-            scene = Scene(previous, rules, now_ns, None, final=True)
-            scene.restarted = True
-            finding = None if previous.gaps else find_mismatch(scene) or find_crash(scene)
-            if finding:
-                self._report(finding, self.sources.main, scene)
-            # A stall stays open until the new attempt is under way; the rest end with the old.
-            for slot in self.cases.open.keys() - {STALL}:
-                self.cases.resolve(slot, "restarted", now_ns)
+            view = View(previous, rules, now_ns, health, restarted=True)
+            if not previous.gaps:
+                diagnosis = diagnose_stall(view)
+                errors = diagnosis.errors
+                for finding in diagnosis.findings:
+                    self._report(finding, self.sources.main, view)
+            self._resolve_all(Turn.RELAUNCHED, now_ns - view.lag_ns)
             self.sources.forget_failures()
             self.attempt, self.ended = self.attempt + 1, False
         self.attempt = max(self.attempt, main.attempt.number)
+        return errors
 
-    def _stands(self, finding: Finding, scene: Scene) -> bool:
-        just_now_ns = scene.now_ns - to_ns(scene.rules.stall_min_s)
-        if finding.kind == "hang" and self.recovered_ns and self.recovered_ns > just_now_ns:
+    def _stands(self, finding: Finding, view: View) -> bool:
+        """Whether a finding is to be reported."""
+        if finding.key == SILENCE:
+            return STALL not in self.cases.open  # Silence after a fault is its aftermath.
+        if finding.key != STALL:
+            return not self.ended
+        if STALL not in self.cases.open and view.attempt.stalled and view.ending:
+            return False  # Its incident was resolved as the attempt ended.
+        just_now_ns = view.now_ns - to_ns(view.rules.stall_min_s)
+        if finding.kind is Kind.HANG and self.recovered_ns and self.recovered_ns > just_now_ns:
             return False  # Some hosts may have yet to report that the last one is over.
         if finding.place and STALL not in self.cases.open:
-            return not self.pauses.excuses(finding.place, finding.age_ns, scene.now_ns, scene.rules)
-        if finding.slot == SIGNAL:
-            return STALL not in self.cases.open  # Silence after a fault is its aftermath.
-        return finding.slot == STALL or not self.ended
+            return not self.pauses.excuses(finding.place, finding.age_ns, view.now_ns, view.rules)
+        return True
 
-    def _report(self, finding: Finding | None, source: str, scene: Scene) -> None:
+    def _report(self, finding: Finding | None, source: str, view: View) -> None:
         """Report a finding, or the crash loop that it is part of. None looks for a loop alone."""
-        lineage = self.sources.lineages[source]
-        scene.attempt.stalled |= finding is not None and finding.slot == STALL
-        may_loop = finding is None or finding.slot == STALL
-        if may_loop and (loop := find_crash_loop(lineage, finding, scene)):
-            self.cases.reopen_last_crash(since_attempt=self.attempt - lineage.barren - 1)
-            self.cases.report(loop, source, scene, self.attempt)
+        attempts = self.sources.by_name[source]
+        if finding is None and view.over_for_ns is not None and STALL not in self.cases.open:
+            return
+        view.attempt.stalled |= finding is not None and finding.key == STALL
+        may_loop = finding is None or finding.key == STALL
+        if may_loop and (loop := find_crash_loop(attempts, finding, view)):
+            self.cases.reopen_last_crash(since_attempt=self.attempt - attempts.barren - 1)
+            self.cases.report(loop, source, view, self.attempt)
         elif finding is not None:
-            case = self.cases.open.get(finding.slot)
-            if (
-                case
-                and case.incident.attempt < self.attempt
-                and case.incident.cause != "crash_loop"
-            ):
-                self.cases.resolve(finding.slot, "restarted", scene.now_ns)
-            self.cases.report(finding, source, scene, self.attempt)
+            case = self.cases.open.get(finding.key)
+            if case and course_of(case.incident, self.attempt) is Course.EARLIER_ATTEMPT:
+                self.cases.resolve(finding.key, Outcome.RESTARTED, view.now_ns - view.lag_ns)
+            self.cases.report(finding, source, view, self.attempt)
 
-    def _outcome(
-        self, slot: str, case: Case, scene: Scene, found: bool, end: str | None
-    ) -> str | None:
-        """How an incident has ended, if it has."""
+    def _resolve_all(self, turn: Turn, at_ns: int) -> None:
+        for key, case in list(self.cases.open.items()):
+            if outcome := resolution(course_of(case.incident, self.attempt), [turn]):
+                self.cases.resolve(key, outcome, at_ns)
+
+    def _resolve_if_over(
+        self, key: str, case: Case, view: View, unclear: bool, ending: Ending | None
+    ) -> None:
+        """`unclear` says that its detector still finds the fault, or needs more time."""
+        course = course_of(case.incident, self.attempt)
+        outcome = resolution(course, self._turns(case, view, unclear, ending))
+        if outcome is None:
+            return
+        self.cases.resolve(key, outcome, view.now_ns - view.lag_ns)
+        if key == STALL and outcome is Outcome.RECOVERED:
+            view.attempt.stalled, self.recovered_ns = False, view.now_ns
+            if case.place:
+                pause_ns = view.now_ns - view.lag_ns - case.incident.started_ns
+                self.pauses.learn(case.place, pause_ns, view.now_ns)
+
+    def _turns(self, case: Case, view: View, unclear: bool, ending: Ending | None) -> list[Turn]:
         incident = case.incident
-        if slot != STALL:
-            return "stopped" if end else None if found else "recovered"
-        if end == "stopped" and not scene.seen[Sight.FAILED]:
-            return end
-        if incident.cause == "crash_loop":
-            over = end == "finished" or self.main.has_progressed(scene.rules)
-            return "restarted" if over else None
-        if incident.attempt < self.attempt:
-            return "restarted" if self.main.attempt.pace.started or end == "finished" else None
-        if found or incident.kind == "crash" or not case.has_moved_on(scene):
-            return None
-        if incident.cause == "gpu_idle" and not self.sources.hardware.is_active:
-            return None
-        scene.attempt.stalled, self.recovered_ns = False, scene.now_ns
-        if case.place:
-            self.pauses.learn(case.place, scene.now_ns - incident.started_ns, scene.now_ns)
-        return "recovered"
+        cancelled = ending is Ending.CANCELLED and not view.seen[Condition.FAILED]
+        culprits = [view.ranks.get(number) for number in incident.culprits]
+        happened = {
+            Turn.CLEARED: not unclear,
+            Turn.MOVED_ON: self._has_moved_on(case, view, unclear),
+            Turn.ACQUITTED: cancelled and not unclear and all(r and r.terminated for r in culprits),
+            Turn.STARTED: self.main.attempt.pace.started,
+            Turn.GOT_FURTHER: (
+                incident.cause == Cause.CRASH_LOOP and self.main.has_progressed(view.rules)
+            ),
+            Turn.FINISHED: ending is Ending.FINISHED,
+            Turn.CANCELLED: cancelled,
+            Turn.ENDED: ending is not None,
+            Turn.LONG_OVER: view.over_for_ns is not None and not view.attempt.seen_live,
+        }
+        return [turn for turn, has in happened.items() if has]
 
-    def _state(self, scene: Scene, end: str | None) -> str:
-        incidents = {slot: case.incident for slot, case in self.cases.open.items()}
-        stall = incidents.get(STALL)
-        if stall and (stall.attempt == self.attempt or stall.cause == "crash_loop"):
-            if end == "stopped" and not scene.seen[Sight.FAILED]:
-                return end
-            return "failed" if end or stall.kind == "crash" else "hung"
-        if end:
-            return end
-        if scene.seen[Sight.LEAVING] and scene.longest_quiet_ns >= to_ns(scene.rules.stall_min_s):
-            return "stopped"
-        if SIGNAL in incidents and incidents[SIGNAL].cause != "partial":
-            return "no_signal"
-        if any(incident.severity != "info" for incident in incidents.values()):
-            return "degraded"
-        return "running" if scene.attempt.is_under_way else "starting"
+    def _has_moved_on(self, case: Case, view: View, unclear: bool) -> bool:
+        if unclear:
+            return False
+        if case.incident.cause == Cause.GPU_IDLE:
+            return self.sources.hardware.is_active
+        if case.incident.kind == Kind.CRASH:
+            if view.ending is Ending.FINISHED and case.incident.cause != Cause.LEFT:
+                return True
+            if view.any_in(*GONE, Condition.UNRESPONSIVE):
+                return False
+        return case.has_moved_on(view)
 
-    @staticmethod
-    def _is_news(scene: Scene, end: str | None) -> bool:
-        """Whether what we see is the present, and not a backlog or a job that is long over."""
-        windows = [rank.window for rank in scene.attempt.processes()]
-        if not windows or 2 * sum(window.behind for window in windows) > len(windows):
-            return False
-        history_ns = to_ns(scene.rules.history_s)
-        if min(window.age_ns for window in windows) > history_ns:
-            return False
-        last_ns = max(window.last_ns for window in windows)
-        return not (end and DATES_FROM_NS < last_ns < scene.now_ns - history_ns)
+    def _note_backlog(self, view: View) -> None:
+        # A source with gaps writes only now and then, so the age of its records means little.
+        stale = not view.attempt.gaps and view.lag_ns > to_ns(view.rules.critical_after_s)
+        if view.final or view.ending or not (stale or view.seen[Condition.BEHIND]):
+            self.caught_up_ns = view.now_ns
+        behind_ns = view.now_ns - self.caught_up_ns
+        self.catching_up = view.health is not None and behind_ns > to_ns(view.rules.silence_s)
+
+    def _state(self, view: View, judged: bool) -> State:
+        ending = view.ending
+        if ending is None and view.seen[Condition.LEAVING]:
+            # Part of the job was stopped, and the rest stands still until its turn comes.
+            stands_still = view.longest_quiet_ns >= to_ns(view.rules.stall_min_s)
+            ending = Ending.CANCELLED if stands_still and not self.cases.open else None
+        if view.attempt.stalled and view.over_for_ns is not None:
+            # Its incident may be resolved by now, since it was over before we read of it.
+            courses = [course_of(incident, self.attempt) for incident in self.cases.incidents]
+            if ending is not Ending.CANCELLED or Course.CRASH in courses:
+                ending = Ending.FAILED
+        # An incident from old records says nothing of the present, until we have caught up.
+        cases = (c for c in self.cases.open.values() if c.announced or not self.catching_up)
+        visible = view.any_in(Condition.ALIVE, Condition.BEHIND) or not view.ranks
+        seen = judged and visible and not self.catching_up
+        state = job_state(
+            ending, [case.incident for case in cases], self.attempt, seen, view.attempt.is_under_way
+        )
+        if unexplained(state, self.attempt, self.cases.incidents):
+            return State.DEGRADED if judged else State.NO_SIGNAL
+        return State.DEGRADED if self.holds_verdict and STALL not in self.cases.open else state
+
+
+def _is_news(view: View) -> bool:
+    """Whether what we see is the present, and not a backlog or a job that was over long ago."""
+    windows = [rank.window for rank in view.attempt.processes()]
+    if not windows or 2 * sum(window.behind for window in windows) > len(windows):
+        return False
+    return view.lag_ns <= to_ns(view.rules.history_s)

@@ -5,13 +5,16 @@ import logging
 from collections.abc import Callable
 
 from rankwatch.incidents import Change
-from rankwatch.limits import MAX_JOBS, MAX_UNPACKED_SNAPSHOT_BYTES
+from rankwatch.lifecycle import State
+from rankwatch.limits import MAX_JOBS, MAX_NAMESAKES, MAX_UNPACKED_SNAPSHOT_BYTES
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport
-from rankwatch.streams.detect.attempt.pipeline_health import Signal
+from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.casebook import Casebook
 from rankwatch.streams.detect.job import Job
+from rankwatch.streams.detect.namesakes import Namesakes
 from rankwatch.streams.detect.report import report
+from rankwatch.streams.detect.sources import Sources
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse, Windows
 from rankwatch.wire import Codec
@@ -26,6 +29,7 @@ _TICK_NS_PER_RANK = SECOND // 18_000
 _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK = SECOND // 2000
 """Large jobs are reported less often, unless something happens."""
+_TICKS_BEFORE_REBUILD = 20
 _OBJECTS_PER_COLLECTION = 100_000
 
 
@@ -41,9 +45,15 @@ class Judge:
     def __init__(
         self, rules_for: Callable[[str], Rules], snapshot: bytes | None = None, live: bool = True
     ) -> None:
+        self.errors = 0
+        """How often judging a job has failed. A replay raises the error instead."""
         self._rules_for = rules_for
         self._jobs = _SNAPSHOTS.decode(snapshot) if snapshot else {}
-        self._signal = Signal() if live else None
+        self._namesakes: dict[str, Namesakes] = {}
+        """The jobs again, by the name in their traces."""
+        for job in self._jobs.values():
+            self._named(job.traced_name).jobs.append(job)
+        self._health = PipelineHealth() if live else None
         self._reported_ns: dict[str, int] = {}
         self._judged_ns: dict[str, int] = {}
         self._heard: set[str] = set()
@@ -54,40 +64,53 @@ class Judge:
         return len(self._jobs)
 
     def apply(self, message: Windows | Pulse, now_ns: int) -> None:
-        """Raises OverflowError for the first message of a job that there is no room for."""
+        """Raises OverflowError for a message of a job that there is no room for."""
         if isinstance(message, Pulse):
-            if self._signal:
-                self._signal.hear(message, now_ns)
+            if self._health:
+                self._health.hear(message, now_ns)
             return
         rules = self._rules_for(message.job)
-        if job := self._jobs.get(message.job) or self._admit(message, rules):
-            job.apply(message, now_ns, rules)
-            self._heard.add(message.job)
+        if message.job not in self._namesakes:
+            if self._health and _is_forgotten(message, rules):
+                return
+            job = self._new_job(message)
+            self._named(message.job).jobs.append(job)
+        namesakes = self._namesakes[message.job]
+        namesakes.apply(message, now_ns, rules)
+        self._heard.update(job.name for job in namesakes.jobs)
 
     def tick(self, now_ns: int, caught_up: bool = True) -> list[Change]:
         """Judge every job that is due."""
-        if self._signal:
-            self._signal.tick(now_ns, caught_up)
+        if self._health:
+            self._health.tick(now_ns, caught_up)
         changes = []
-        for name, job in list(self._jobs.items()):
-            if not 0 < now_ns - self._judged_ns.get(name, 0) < _size(job) * _TICK_NS_PER_RANK:
+        for name, namesakes in list(self._namesakes.items()):
+            pause_ns = sum(map(_size, namesakes.jobs)) * _TICK_NS_PER_RANK
+            if not 0 < now_ns - self._judged_ns.get(name, 0) < pause_ns:
                 self._judged_ns[name] = now_ns
                 changes += self.tick_job(name, now_ns)
         return changes
 
     def tick_job(self, name: str, now_ns: int, final: bool = False) -> list[Change]:
-        """Judge one job. `final` says that its input, in a replay, has ended."""
-        job = self._jobs.get(name)
-        if job is None or not job.sources.lineages:
+        """Judge the jobs whose traces give a name. `final` says that a replay of them has ended."""
+        namesakes = self._namesakes.get(name)
+        if namesakes is None:
             return []
-        rules, state = self._rules_for(name), job.state
-        if self._signal and job.is_over(now_ns, rules, self._signal):
-            self._closed[name] = self._jobs.pop(name)
-            changes = job.close(now_ns)
-        else:
-            changes = self._judge(job, now_ns, rules, final)
-        if changes or job.state != state:
-            self._reported_ns.pop(name, None)
+        rules, changes = self._rules_for(name), []
+        try:
+            namesakes.place_newcomers(now_ns, rules, final)
+        except OverflowError as error:
+            log.warning("a process of job %r is left out: %s", name, error)
+            self.errors += 1
+        for job in list(namesakes.jobs):
+            state, news = job.state, []
+            if self._health and job.is_over(now_ns, rules, self._health):
+                news = self._forget(job, now_ns)
+            elif job.sources.by_name and not namesakes.is_sorting(job, now_ns):
+                news = self._judge(job, now_ns, rules, final)
+            if news or job.state != state:
+                self._reported_ns.pop(job.name, None)
+            changes += news
         return changes
 
     def reports(self, now_ns: int, force: bool = False) -> list[JobReport]:
@@ -98,45 +121,69 @@ class Judge:
         jobs = {**self._closed, **{name: self._jobs[name] for name in due}}
         for name in self._closed.keys() - self._jobs.keys():
             self._reported_ns.pop(name, None)
-            self._judged_ns.pop(name, None)
             self._heard.discard(name)
         self._closed.clear()
         return [
-            report(job, self._rules_for(name), now_ns, self._signal)
-            for name, job in jobs.items()
-            if job.sources.lineages
+            report(job, self._rules_for(job.traced_name), now_ns, self._health)
+            for job in jobs.values()
+            if job.sources.by_name
         ]
+
+    def traced_name(self, name: str) -> str:
+        """The name that a reported job has in its traces."""
+        return self._jobs[name].traced_name
 
     def snapshot(self) -> bytes:
         return _SNAPSHOTS.encode(self._jobs)
 
     def _judge(self, job: Job, now_ns: int, rules: Rules, final: bool) -> list[Change]:
-        if self._signal is None:
-            return job.tick(now_ns, rules, None, final)
+        """An error resolves no incident, and does not stop the alerts of other jobs."""
         try:
-            return job.tick(now_ns, rules, self._signal, final)
-        except Exception:
-            # One job's state must not stop the alerts of the others. Its windows rebuild it.
-            log.exception("judging job %r failed; its state is rebuilt", job.cases.job)
-            self._closed[job.cases.job] = self._jobs.pop(job.cases.job)
-            job.sources.lineages.clear()
-            return job.close(now_ns)
+            changes, errors = job.tick(now_ns, rules, self._health, final)
+        except Exception as error:
+            changes, errors = [], [error]
+            if job.state not in (State.HUNG, State.FAILED):
+                job.state = State.NO_SIGNAL.value
+            if job.failing_ticks % _TICKS_BEFORE_REBUILD == _TICKS_BEFORE_REBUILD - 1:
+                job.sources = Sources()  # The state may be at fault. The next windows rebuild it.
+        if errors and self._health is None:
+            raise errors[0]
+        if errors and not job.failing_ticks:
+            log.error("judging job %r failed; its incidents stay", job.name, exc_info=errors[0])
+        job.failing_ticks = job.failing_ticks + 1 if errors else 0
+        job.errors += len(errors)
+        self.errors += len(errors)
+        return changes
 
-    def _admit(self, message: Windows, rules: Rules) -> Job | None:
-        # A producer goes on reporting the files of a job that was forgotten.
-        forget_ns = to_ns(rules.forget_after_s)
-        if (
-            self._signal
-            and message.windows
-            and all(w.now_ns - w.last_ns >= forget_ns for w in message.windows)
-        ):
-            return None
+    def _named(self, name: str) -> Namesakes:
+        if name not in self._namesakes:
+            self._namesakes[name] = Namesakes(self._new_job)
+        return self._namesakes[name]
+
+    def _new_job(self, message: Windows) -> Job:
+        """The second live job with a name is called NAME~2, and so on."""
         if len(self._jobs) >= MAX_JOBS:
             raise OverflowError(f"more than {MAX_JOBS} jobs on one partition")
+        names = (
+            f"{message.job}~{n}" if n > 1 else message.job for n in range(1, MAX_NAMESAKES + 1)
+        )
+        name = next((name for name in names if name not in self._jobs), None)
+        if name is None:
+            raise OverflowError(f"more than {MAX_NAMESAKES} live jobs with one name")
         # Not the start time: a job that was forgotten and comes back must not repeat its ids.
         seed = max((window.now_ns for window in message.windows), default=0)
-        job = self._jobs[message.job] = Job(Casebook(message.job, seed))
+        job = self._jobs[name] = Job(Casebook(name, seed))
+        job.namesake_of = None if name == message.job else message.job
         return job
+
+    def _forget(self, job: Job, now_ns: int) -> list[Change]:
+        self._closed[job.name] = self._jobs.pop(job.name)
+        namesakes = self._namesakes[job.traced_name]
+        namesakes.remove(job)
+        if not namesakes.jobs:
+            del self._namesakes[job.traced_name]
+            self._judged_ns.pop(job.traced_name, None)
+        return job.close(now_ns)
 
     def _is_due(self, name: str, now_ns: int) -> bool:
         if name not in self._reported_ns:
@@ -148,5 +195,11 @@ class Judge:
         return now_ns - self._reported_ns[name] >= interval_ns
 
 
+def _is_forgotten(message: Windows, rules: Rules) -> bool:
+    """A producer goes on reporting the files of a job that was forgotten."""
+    idle = [window.now_ns - window.last_ns for window in message.windows]
+    return bool(idle) and min(idle) >= to_ns(rules.forget_after_s)
+
+
 def _size(job: Job) -> int:
-    return sum(len(lineage.attempt.ranks) for lineage in job.sources.lineages.values())
+    return sum(len(attempts.attempt.ranks) for attempts in job.sources.by_name.values())

@@ -2,36 +2,39 @@
 
 import heapq
 
-from rankwatch.incidents import SEVERITIES, Incident
 from rankwatch.limits import MAX_OPERATIONS, MAX_PROBLEMS
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source, Transfers
-from rankwatch.streams.detect.attempt.pipeline_health import Signal
-from rankwatch.streams.detect.attempt.view import Scene, Sight
+from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
+from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.job import Job
 from rankwatch.streams.detect.stuck.wait_graph import describe
-from rankwatch.units import SECOND, counted, duration
+from rankwatch.streams.detect.summary import summarise
+from rankwatch.units import SECOND, duration
 
 _NOTABLE_QUIET_NS = 2 * SECOND
 _MOST_PODS = 16
-_NO_RANKS_ADVICE = (
-    "If training has begun, check that it keeps the pod's PYTHONPATH and RANKWATCH_TRACE_DIR, "
-    "and read the sidecar's log."
-)
+_ENDED = {
+    Condition.FAILED: "failed",
+    Condition.VANISHED: "failed",
+    Condition.EXITED: "exited",
+    Condition.LEAVING: "exited",
+}
 _UNOBSERVED = {
-    Sight.SILENT: "its producer is silent",
-    Sight.BEHIND: "its producer is catching up",
-    Sight.OFF: "tracing is off",
+    Condition.VANISHED: "no exit record",
+    Condition.SILENT: "its producer is silent",
+    Condition.BEHIND: "its producer is catching up",
+    Condition.OFF: "tracing is off",
 }
 
 
-def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobReport:
+def report(job: Job, rules: Rules, now_ns: int, health: PipelineHealth | None) -> JobReport:
     main = job.main
     attempt = main.attempt
-    scene = Scene(attempt, rules, now_ns, signal, final=False)
+    view = View(attempt, rules, now_ns, health)
     processes = list(attempt.processes())
-    everywhere = [rank for s in job.sources.lineages.values() for rank in s.attempt.processes()]
+    everywhere = [rank for s in job.sources.by_name.values() for rank in s.attempt.processes()]
     incidents = job.cases.incidents
     current = [i for i in incidents if i.is_open and i.attempt == job.attempt]
     steps = [rank.window.step for rank in processes if rank.window.step is not None]
@@ -39,7 +42,7 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         job=job.cases.job,
         attempt=job.attempt,
         state=job.state,
-        world=max(lineage.attempt.size for lineage in job.sources.lineages.values()),
+        world=max(source.attempt.size for source in job.sources.by_name.values()),
         ranks_seen=len(attempt.ranks) or len(processes),
         spans=main.spans,
         open_spans=sum(rank.window.open_spans for rank in processes),
@@ -48,7 +51,7 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         namespace=next((rank.origin.namespace for rank in processes), None),
         step=min(steps, default=None),
         step_ns=None if "times" in attempt.gaps else attempt.pace.step_ns,
-        stall_ns=scene.stall_ns(),
+        stall_ns=view.stall_ns(),
         lost_records=sum(rank.window.lost for rank in everywhere),
         dropped_records=sum(rank.window.dropped for rank in everywhere) + attempt.groups.dropped,
         uncompared_calls=attempt.groups.uncompared,
@@ -56,58 +59,23 @@ def report(job: Job, rules: Rules, now_ns: int, signal: Signal | None) -> JobRep
         operations=_operations(processes),
         transfers=_transfers(everywhere),
         sources=[
-            Source(name, len(lineage.attempt.ranks), sorted(lineage.attempt.cannot))
-            for name, lineage in sorted(job.sources.lineages.items())
+            Source(name, len(source.attempt.ranks), sorted(map(str, source.attempt.cannot)))
+            for name, source in sorted(job.sources.by_name.items())
             if not job.sources.only_pods
         ],
         pods_without_ranks=heapq.nsmallest(_MOST_PODS, job.sources.pods),
         pods_without_ranks_count=len(job.sources.pods),
+        catching_up=job.catching_up,
+        judge_errors=job.errors,
         updated_ns=now_ns,
     )
-    status.summary = _summary(status, judged=bool(attempt.ranks))
+    status.summary = summarise(status, job, view)
     culprits = {number for i in current if i.severity != "info" for number in i.culprits}
     waiting = {number for incident in current for number in incident.waiting}
-    shown = attempt.ranks.values() or processes
-    ranks = [_rank_status(rank, scene, culprits, waiting) for rank in shown]
+    shown = view.ranks.values() or processes
+    ranks = [_rank_status(rank, view, culprits, waiting) for rank in shown]
     ranks.sort(key=lambda rank: (rank.rank is None, rank.rank or 0))
     return JobReport(status, ranks)
-
-
-def _summary(status: JobStatus, judged: bool) -> str:
-    def weight(incident: Incident) -> tuple[bool, int, int]:
-        return incident.is_open, SEVERITIES.index(incident.severity), incident.detected_ns
-
-    worst = max((i for i in status.incidents if i.severity != "info"), key=weight, default=None)
-    if worst and worst.is_open:
-        return worst.summary
-    ranks = counted(status.ranks_seen, "rank")
-    if not judged and status.pods_without_ranks:
-        return _without_ranks(status)
-    if not status.sources:
-        return "No rank was seen under this name: its pods have ended, or their traces name a job."
-    if not judged:
-        return "No fault found, but the input names no ranks, so none could be compared."
-    pace = f", {duration(status.step_ns)} a step" if status.step_ns else ""
-    now = {
-        "starting": f"Still starting: {status.ranks_seen:,} of {status.world:,} ranks seen.",
-        "finished": f"Finished: {ranks}{pace}.",
-        "stopped": "Stopped on request.",
-        "failed": "A rank failed after the others had finished.",
-    }.get(status.state, f"Running: {ranks}{pace}.")
-    if status.state == "starting" and status.pods_without_ranks and not worst:
-        return f"{now} {_without_ranks(status)}"
-    if worst:
-        return f"{now} Earlier: {worst.summary}"
-    if status.state == "starting" or status.ranks_seen < status.world:
-        seen = f"{status.ranks_seen:,} of {counted(status.world, 'rank')} seen"
-        early = ", and start-up is not over" if status.state == "starting" else ""
-        return f"No fault found in the little that could be judged: {seen}{early}."
-    return f"{now} No fault found."
-
-
-def _without_ranks(status: JobStatus) -> str:
-    pods = counted(status.pods_without_ranks_count, "pod")
-    return f"No ranks yet from {pods}. {_NO_RANKS_ADVICE}"
 
 
 def _operations(processes: list[Rank]) -> list[Operation]:
@@ -135,18 +103,17 @@ def _transfers(processes: list[Rank]) -> list[Transfers]:
     return sorted(totals.values(), key=lambda link: -link.total_ns / link.count)[:MAX_OPERATIONS]
 
 
-def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]) -> RankStatus:
+def _rank_status(rank: Rank, view: View, culprits: set[int], waiting: set[int]) -> RankStatus:
     window, mark = rank.window, rank.mark
     number = window.meta.rank
-    sight = scene.look(rank) if number is None else scene.sight(number)
+    condition = view.condition_of(rank) if number is None else view.condition(number)
     if number in culprits:
         state = "culprit"
-    elif sight is Sight.ALIVE:
-        running = "running" if scene.attempt.is_under_way else "starting"
+    elif condition is Condition.ALIVE and view.over_for_ns is None:
+        running = "running" if view.attempt.is_under_way else "starting"
         state = "waiting" if number in waiting else running
     else:
-        ended = {Sight.FAILED: "failed", Sight.EXITED: "exited", Sight.LEAVING: "exited"}
-        state = ended.get(sight, "unobserved")
+        state = _ENDED.get(condition, "unobserved")
     device = window.meta.device
     return RankStatus(
         rank=number,
@@ -154,7 +121,7 @@ def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]
         pod=rank.origin.pod,
         device=None if device is None else str(device),
         state=state,
-        doing=_doing(rank, sight, scene.wait_is_stated),
+        doing=_doing(rank, condition, view.wait_is_stated),
         step=window.step,
         own_ns=mark.own_ns if mark else None,
         wait_ns=mark.wait_ns if mark else None,
@@ -163,9 +130,9 @@ def _rank_status(rank: Rank, scene: Scene, culprits: set[int], waiting: set[int]
     )
 
 
-def _doing(rank: Rank, sight: Sight, timed: bool) -> str:
+def _doing(rank: Rank, condition: Condition, timed: bool) -> str:
     window = rank.window
-    if sight is Sight.ALIVE:
+    if condition is Condition.ALIVE:
         if window.quiet_ns < _NOTABLE_QUIET_NS or window.meta.rank is None:
             return ""
         where = f"phase {rank.phase.name}" if rank.phase else "no call"
@@ -173,8 +140,8 @@ def _doing(rank: Rank, sight: Sight, timed: bool) -> str:
             where = describe(window.lanes[call.lane], call.begin.name, call.begin.seq or 0)
         where = rank.opaque.name if rank.opaque else where
         return f"{where} for {duration(window.quiet_ns)}" if timed else where
-    if sight is Sight.UNRESPONSIVE:
+    if condition is Condition.UNRESPONSIVE:
         return f"no heartbeat for {duration(window.now_ns - window.last_ns)}"
     if window.exit is not None and (rank.signal or window.exit.code):
         return rank.signal or f"exit code {window.exit.code}"
-    return _UNOBSERVED.get(sight, "")
+    return _UNOBSERVED.get(condition, "")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rankwatch.events import Note
 from tests.support.timeline import Timeline, running
 
 
@@ -125,18 +126,20 @@ def test_two_ranks_that_disagree_have_no_culprit():
     assert job.verdicts == [("mismatch", "operation", [], None)]
 
 
-@pytest.mark.parametrize("exit_records", [True, False])
-@pytest.mark.parametrize("peers_fail", [True, False])
+@pytest.mark.parametrize(
+    ("exit_records", "peers_fail"), [(True, True), (True, False), (False, False)]
+)
 def test_pods_that_stop_half_a_minute_apart_page_nobody(exit_records, peers_fail):
     job = running()
     job.stall(2, 3)
-    job.exit([2, 3], code=143, signal=15) if exit_records else job.freeze(2, 3)
+    if exit_records:
+        job.exit([2, 3], code=143, signal=15)
+    job.wait(1)
+    # Without exit records, the producer was stopped together with ranks that still ran.
+    job.goodbye("host-1")
     if peers_fail:
         job.exit([0, 1], code=1)
-    job.wait(1)
-    job.goodbye("host-1")
     job.wait(30)
-    job.freeze(0, 1)
     job.goodbye("host-0")
     job.wait(90)
     assert (job.status.state, job.changes) == ("stopped", [])
@@ -254,3 +257,149 @@ def test_a_preemption_pages_nobody_although_its_victims_are_heard_first(lag_s):
     job.exit([0, 1], code=143, signal=15)
     job.wait(60)
     assert (job.status.state, job.changes) == ("stopped", [])
+
+
+def kill(job, *ranks, recorded):
+    """SIGKILL. Only a capture whose companion outlives the rank records it."""
+    job.exit(ranks, code=None, signal=9) if recorded else job.freeze(*ranks)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("peers", ["compute", "wait", "fail"])
+@pytest.mark.parametrize("answer_s", [0, 0.5, 5])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_killed_rank_is_named_although_the_launcher_stops_the_rest(
+    recorded, peers, answer_s, restart
+):
+    job = running()
+    if peers != "compute":
+        job.stall(1)
+    kill(job, 1, recorded=recorded)
+    if peers == "fail":
+        job.end(but=[1], error="Connection closed by peer")
+    job.wait(answer_s)
+    job.exit(but=[1], code=None, signal=15)
+    job.wait(3 if restart else 20)
+    if restart:
+        job.launch(step=12)
+        job.steps(8)
+    assert job.verdicts == [("crash", "killed", [1], "restarted" if restart else None)]
+    assert job.status.state == ("running" if restart else "failed")
+
+
+def test_an_oom_kill_is_told_with_its_figures():
+    job = running()
+    job.ranks[2].write(Note(job.now, "oom", "its cgroup used 7.9 GiB of a limit of 8.0 GiB"))
+    job.exit(code=None, signal=9)
+    job.wait(6)
+    (crash,) = job.status.incidents
+    assert (crash.culprits, crash.hosts) == ([2], ["node-1"])
+    assert "out of memory" in crash.summary
+    assert "7.9 GiB of a limit of 8.0 GiB" in " ".join(crash.evidence)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize(("code", "cause"), [(0, "left"), (1, "failed")])
+@pytest.mark.parametrize("computing", [[], [0]])
+def test_an_exit_is_named_although_the_peers_get_sigkill(recorded, code, cause, computing):
+    job = running()
+    job.stall(1, *computing)
+    job.exit([1], code=code)
+    job.wait(0.5)
+    kill(job, 0, 2, 3, recorded=recorded)
+    job.wait(10)
+    assert (job.verdicts, job.status.state) == ([("crash", cause, [1], None)], "failed")
+
+
+def test_a_rank_killed_before_the_launcher_kills_the_rest_is_named():
+    job = running(2)
+    kill(job, 1, recorded=True)
+    job.wait(1)
+    kill(job, 0, recorded=True)
+    job.wait(6)
+    assert job.verdicts == [("crash", "killed", [1], None)]
+
+
+def test_ranks_killed_at_one_stroke_have_no_culprit():
+    job = running()
+    kill(job, *job.ranks, recorded=True)
+    job.wait(6)
+    assert job.verdicts == [("crash", "all_failed", [], None)]
+
+
+@pytest.mark.parametrize(
+    ("peers_fail", "goodbye_s"), [(True, 0), (True, 1), (False, 1), (False, 8)]
+)
+def test_a_killed_container_is_named_although_its_sidecar_says_goodbye(peers_fail, goodbye_s):
+    job = running()
+    job.stall(3)
+    job.freeze(2, 3)
+    job.wait(goodbye_s)
+    job.goodbye("host-1")
+    if peers_fail:
+        job.end([0, 1], error="remote process exited")
+        job.exit([0, 1], code=1)
+        job.wait(2)
+        job.goodbye("host-0")
+    job.wait(7)
+    assert (job.verdicts, job.status.state) == ([("crash", "killed", [2, 3], None)], "failed")
+    assert job.status.incidents[0].hosts == ["node-1"]
+
+
+def test_a_job_in_one_killed_container_has_failed():
+    job = running(2)
+    job.freeze(0, 1)
+    job.wait(1)
+    job.goodbye("host-0")
+    job.wait(20)
+    assert (job.verdicts, job.status.state) == ([("crash", "killed", [], None)], "failed")
+
+
+def test_a_rank_that_obeys_a_cancellation_late_and_leaves_no_record_is_no_crash():
+    job = running()
+    job.exit(but=[0], code=None, signal=15)
+    job.wait(30)
+    job.freeze(0)
+    job.wait(30)
+    assert (job.status.state, job.changes) == ("stopped", [])
+
+
+def test_cancelling_a_job_with_a_frozen_rank_leaves_it_a_hang():
+    job = running()
+    job.stall(1)
+    job.freeze(1)
+    job.wait(30)
+    job.exit(but=[1], code=None, signal=15)
+    job.wait(10)
+    assert job.verdicts == [("hang", "unresponsive", [1], "stopped")]
+
+
+def test_a_rank_that_fails_after_the_others_have_finished_has_an_incident():
+    job = running()
+    job.exit(but=[0])
+    job.wait(3)
+    job.exit([0], code=None, signal=11)
+    job.wait(6)
+    assert (job.verdicts, job.status.state) == ([("crash", "killed", [0], None)], "failed")
+
+
+def test_an_ending_that_no_rule_explains_says_just_that():
+    job = running()
+    job.exit(but=[0])
+    job.freeze(0)
+    job.wait(30)
+    assert (job.verdicts, job.status.state) == ([], "no_signal")
+    job.wait(35)
+    assert (job.verdicts, job.status.state) == ([("crash", "unexplained", [], None)], "failed")
+    assert "do not show why: rank 0 died without an exit record" in job.status.summary
+
+
+def test_a_cancelled_mismatch_resolves_once():
+    job = running()
+    job.stall(2)
+    job.enter([2], size=8192)
+    job.wait(3)
+    job.exit(code=None, signal=15)
+    job.wait(10)
+    assert job.verdicts == [("mismatch", "size", [2], "stopped")]
+    assert job.announced == ["open", "resolve"]

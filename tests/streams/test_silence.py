@@ -2,6 +2,7 @@
 
 import pytest
 
+from rankwatch.events import Off
 from rankwatch.units import SECOND
 from tests.support.timeline import Timeline, running
 
@@ -72,13 +73,45 @@ def test_a_job_that_vanishes_whole_warns_and_turns_critical():
     assert job.announced == ["open", "escalate"]
 
 
-def test_a_fault_in_old_files_is_stored_and_not_announced():
-    job = Timeline()
-    job.age = 3600 * SECOND
-    job.steps(12)
-    job.stall(1)
-    job.wait(7)
-    assert (job.verdicts, job.announced) == ([("hang", "never_entered", [1], None)], [])
+@pytest.mark.parametrize("in_call", [False, True])
+def test_a_job_whose_tracing_is_all_off_has_no_signal_and_says_why(in_call):
+    job = running()
+    if in_call:
+        job.stall(0)
+    for process in job.each():
+        process.write(Off(job.now, "No space left on device"))
+    job.freeze(*job.ranks)
+    job.wait(2)
+    assert job.verdicts == [("no_signal", "tracing_off", [], None)]
+    assert job.status.state == "no_signal"
+    assert "No space left on device" in job.status.summary
+
+
+def test_a_job_is_not_called_well_while_any_rank_is_unseen():
+    job = running()
+    job.ranks[1].write(Off(job.now, "disk full"))
+    job.steps(2)
+    assert job.status.summary.endswith("; rank 1 not traced. No verdict yet.")
+    job.kafka_up = False
+    job.wait(10)
+    assert (job.status.state, job.verdicts) == ("no_signal", [])
+
+
+def test_a_vanished_job_becomes_one_crash_once_it_is_surely_dead():
+    job = running(history_s=100)
+    job.freeze(*job.ranks)
+    job.wait(110)
+    assert (job.verdicts, job.status.state) == ([("crash", "killed", [], None)], "failed")
+
+
+def test_a_job_that_was_suspended_for_long_recovers():
+    job = running(history_s=100)
+    job.freeze(*job.ranks)
+    job.wait(110)
+    for process in job.each():
+        process.beating = True
+    job.steps(3)
+    assert (job.verdicts, job.status.state) == ([("crash", "killed", [], "recovered")], "running")
 
 
 def test_a_finished_job_frees_its_state():

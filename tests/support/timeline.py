@@ -12,9 +12,11 @@ from rankwatch.wire import BATCHES, WINDOWS
 TICK = SECOND // 2
 
 
-class Process:
-    def __init__(self, rank, world, now, proc):
-        self.meta = Meta(now, 1, rank, proc=proc, world=world, host=f"host-{rank // 2}")
+class ScriptedRank:
+    def __init__(self, rank, world, now, proc, first_host):
+        self.meta = Meta(
+            now, 1, rank, proc=proc, world=world, host=f"host-{first_host + rank // 2}"
+        )
         self.unsent = [Group(now, "world", [(0, world, 1)])]
         self.sent = self.ids = self.seq = 0
         self.last = now
@@ -44,20 +46,32 @@ class Timeline:
         self.changes = []
         self.silent_hosts = set()
         self.kafka_up = True
-        self.age = 0
+        self.left_running = []
+        """Ranks of earlier launches that live on."""
         self.node = None
+        self.behind = False
+        self.skew_ns = 0
+        """How far the hosts' clocks are ahead of the workers'."""
         self.launches = 0
         self.launch(world)
 
-    def launch(self, world=None, step=0, without=()):
+    def launch(self, world=None, step=0, without=(), first_host=0):
         self.world = world or self.world
         self.launches += 1
         self.step = step
         self.ranks = {
-            rank: Process(rank, self.world, self.now, f"launch-{self.launches}")
+            rank: ScriptedRank(rank, self.world, self.now, f"launch-{self.launches}", first_host)
             for rank in range(self.world)
             if rank not in without
         }
+
+    @property
+    def our_now(self):
+        return self.now - self.skew_ns
+
+    @property
+    def processes(self):
+        return [*self.left_running, *self.ranks.values()]
 
     def each(self, only=None, but=()):
         chosen = self.ranks if only is None else only
@@ -122,17 +136,17 @@ class Timeline:
     def wait(self, seconds):
         for _ in range(round(seconds * SECOND / TICK)):
             self.now += TICK
-            for process in self.ranks.values():
+            for process in self.processes:
                 if process.beating:
                     process.write(Heartbeat(self.now))
             if self.kafka_up:
-                for host in {p.meta.host for p in self.ranks.values()} - self.silent_hosts:
+                for host in {p.meta.host for p in self.processes} - self.silent_hosts:
                     self.publish(host)
-                for message in [*self.joiner.flush(self.now, force=True), Pulse([0])]:
-                    self.judge.apply(WINDOWS.decode(WINDOWS.encode(message)), self.now)
+                for message in [*self.joiner.flush(self.our_now, force=True), Pulse([0])]:
+                    self.judge.apply(WINDOWS.decode(WINDOWS.encode(message)), self.our_now)
             else:
-                self.joiner.fall_behind(self.now)
-            self.changes += self.judge.tick(self.now, caught_up=self.kafka_up)
+                self.joiner.fall_behind(self.our_now)
+            self.changes += self.judge.tick(self.our_now, caught_up=self.kafka_up)
 
     def take_over(self):
         """Another worker goes on from the snapshots."""
@@ -140,8 +154,12 @@ class Timeline:
         self.judge = Judge(lambda job: self.rules, self.judge.snapshot())
 
     @property
+    def statuses(self):
+        return {r.status.job: r.status for r in self.judge.reports(self.our_now, force=True)}
+
+    @property
     def status(self):
-        return self.judge.reports(self.now, force=True)[0].status
+        return self.statuses["job"]
 
     @property
     def verdicts(self):
@@ -155,15 +173,15 @@ class Timeline:
     def publish(self, host, goodbye=False):
         origin = Origin(node=self.node or f"node-{host[5:]}")
         batch = Batch("job", host, origin=origin, goodbye=goodbye)
-        for process in self.ranks.values():
+        for process in self.processes:
             if process.meta.host == host:
                 events, process.unsent = process.unsent, []
                 chunk = Chunk(process.meta, process.meta.process, process.sent, events)
-                chunk.idle_ns, chunk.age_ns = self.now - process.last, self.age
+                chunk.idle_ns, chunk.behind = self.now - process.last, self.behind
                 process.sent += len(events)
                 batch.chunks.append(chunk)
-        for message in self.joiner.apply(BATCHES.decode(BATCHES.encode(batch)), self.now):
-            self.judge.apply(message, self.now)
+        for message in self.joiner.apply(BATCHES.decode(BATCHES.encode(batch)), self.our_now):
+            self.judge.apply(message, self.our_now)
 
 
 def running(world=4, **rules):

@@ -5,27 +5,32 @@ from collections.abc import Iterator
 import msgspec
 
 from rankwatch.events import Gap
+from rankwatch.lifecycle import Kind
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.slow.detector import Context, PaceDetector
 from rankwatch.streams.detect.slow.imbalance import Imbalance
 from rankwatch.streams.detect.slow.pace import Pace
 from rankwatch.streams.detect.slow.slowdown import Slowdown
-from rankwatch.streams.detect.slow.steps import Row, Rows
+from rankwatch.streams.detect.slow.steps import Step, Steps
 from rankwatch.streams.detect.slow.straggler import Stragglers
-from rankwatch.units import to_ns
+from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Window, Windows
 
-_PACE = ("straggler", "slowdown", "imbalance")
-_HIDDEN_BY: dict[Gap, tuple[str, ...]] = {
+_PACE = (Kind.STRAGGLER, Kind.SLOWDOWN, Kind.IMBALANCE)
+_HIDDEN_BY: dict[Gap, tuple[Kind, ...]] = {
     # Such sources number calls by their order, which one dropped record shifts.
-    "begins": ("hang", "deadlock", "mismatch", "crash"),
-    "ends": ("straggler", "imbalance"),
-    "calls": ("deadlock", "mismatch", "straggler", "imbalance"),
+    "begins": (Kind.HANG, Kind.DEADLOCK, Kind.MISMATCH, Kind.CRASH),
+    "ends": (Kind.STRAGGLER, Kind.IMBALANCE),
+    "calls": (Kind.DEADLOCK, Kind.MISMATCH, Kind.STRAGGLER, Kind.IMBALANCE),
     "history": _PACE,
-    "records": ("hang", "deadlock", "crash"),
+    "records": (Kind.HANG, Kind.DEADLOCK, Kind.CRASH),
     "times": _PACE,
 }
+_NEED_RANKS = frozenset({*_PACE, Kind.DEADLOCK, Kind.MISMATCH, Kind.CRASH})
+_DISPUTE_OVER_NS = 30 * SECOND
+"""A mismatch is over once the job has run on, and agreed, for so long."""
 
 
 class Attempt(msgspec.Struct):
@@ -42,11 +47,19 @@ class Attempt(msgspec.Struct):
     timeout_ns: int | None = None
     """When a process last brought proof of a stall, on the detect stage's clock."""
     groups: Groups = msgspec.field(default_factory=Groups)
-    rows: Rows = msgspec.field(default_factory=Rows)
+    seen_live: bool = False
+    """We have seen it while it ran, and not only in old files."""
+    steps: Steps = msgspec.field(default_factory=Steps, name="rows")
     pace: Pace = msgspec.field(default_factory=Pace)
+    # The detectors of pace, in the order in which they are shown each step.
     stragglers: Stragglers = msgspec.field(default_factory=Stragglers)
     slowdown: Slowdown = msgspec.field(default_factory=Slowdown)
     imbalance: Imbalance = msgspec.field(default_factory=Imbalance)
+
+    @property
+    def pace_detectors(self) -> list[PaceDetector]:
+        fields = msgspec.structs.astuple(self)
+        return [field for field in fields if isinstance(field, PaceDetector)]
 
     @property
     def size(self) -> int:
@@ -58,10 +71,10 @@ class Attempt(msgspec.Struct):
         return next((rank.window.meta.gaps for rank in self.processes()), ())
 
     @property
-    def cannot(self) -> set[str]:
+    def cannot(self) -> set[Kind]:
         """The kinds of incident that its source cannot show."""
         kinds = {kind for gap in self.gaps for kind in _HIDDEN_BY[gap]}
-        return kinds if self.ranks else kinds | {*_PACE, "deadlock", "mismatch", "crash"}
+        return kinds if self.ranks else kinds | _NEED_RANKS
 
     @property
     def is_under_way(self) -> bool:
@@ -72,6 +85,9 @@ class Attempt(msgspec.Struct):
         yield from self.ranks.values()
         yield from self.unranked.values()
 
+    def context(self, rules: Rules) -> Context:
+        return Context(self.ranks, self.size, self.groups, self.pace, rules)
+
     def update(self, rank: Rank, window: Window, message: Windows, now_ns: int) -> None:
         """Take in a window of one of this attempt's processes."""
         rank.heard_ns, rank.origin, rank.partition = now_ns, message.origin, message.partition
@@ -81,6 +97,8 @@ class Attempt(msgspec.Struct):
             return  # A join worker is replaying what it had sent before it died.
         window.spans = max(window.spans, known.spans)
         rank.window = window
+        if window.last_ns > known.last_ns:
+            rank.clock.observe(window, now_ns)
         if window.exit and rank.exit_ns is None:
             rank.exit_ns = now_ns
         marks, window.marks = window.marks, []
@@ -94,12 +112,22 @@ class Attempt(msgspec.Struct):
             # Lines without times that were read at once all have the same time.
             if last is None or (mark.end_ns, mark.index) > (last.end_ns, last.index):
                 last = mark
-                self.rows.add(window.meta.rank, mark, now_ns)
+                self.steps.add(window.meta.rank, mark, now_ns)
         rank.mark = last
+
+    def advance(self, rules: Rules, now_ns: int, final: bool = False) -> None:
+        """Do the bookkeeping of a tick. After it, the detectors only read."""
+        self.digest_steps(rules, now_ns, final)
+        if self.groups.whole:
+            self.groups.span_the_job(self.size, len(self.ranks))
+        if self.groups.disputed:
+            running = (rank.window for rank in self.ranks.values() if not rank.window.exit)
+            if max((window.quiet_ns for window in running), default=0) < _DISPUTE_OVER_NS:
+                self.groups.forget_disputes(before_ns=now_ns - _DISPUTE_OVER_NS)
 
     def digest_steps(self, rules: Rules, now_ns: int, final: bool = False) -> None:
         """Show the steps that all visible ranks have finished to the detectors of pace."""
-        if not self.rows.pending:
+        if not self.steps.pending:
             return
         patience_ns = to_ns(rules.silence_s)
         ranks = self.ranks.values()
@@ -108,22 +136,20 @@ class Attempt(msgspec.Struct):
         )
         if any(rank.window.behind for rank in ranks):
             patience_ns *= 100
-        unseen = self.cannot
+        unseen, context = self.cannot, self.context(rules)
+        detectors = [detector for detector in self.pace_detectors if detector.kind not in unseen]
         before_ns = now_ns + 1 if final else now_ns - patience_ns
-        for row in self.rows.take(self.ranks, expected, before_ns):
-            if self.pace.started and not row.excused and row.wall_ns > 0:
-                if "straggler" not in unseen:
-                    self.stragglers.observe(row, self.ranks, self.groups, self.pace, rules)
-                    self.imbalance.observe(row, rules)
-                if "slowdown" not in unseen:
-                    self.slowdown.observe(row, self.ranks, self.stragglers.delay_ns, rules)
-            stepless = self.ranks[next(iter(row.marks))].window.stepless
-            whole = self.pace.started or not stepless or self._is_whole_step(row)
-            self.pace.observe(row, stepless, whole, rules)
+        for step in self.steps.take(self.ranks, expected, before_ns):
+            if self.pace.started and not step.excused and step.wall_ns > 0:
+                for detector in detectors:
+                    detector.observe(step, context)
+            stepless = self.ranks[next(iter(step.marks))].window.stepless
+            whole = self.pace.started or not stepless or self._is_whole_step(step)
+            self.pace.observe(step, stepless, whole, rules)
 
-    def _is_whole_step(self, row: Row) -> bool:
+    def _is_whole_step(self, step: Step) -> bool:
         """A repeat that stays inside one of the job's smaller groups is likely a layer."""
-        number, mark = next(iter(row.marks.items()))
+        number, mark = next(iter(step.marks.items()))
         window = self.ranks[number].window
         used = [lane for lane, calls in zip(window.lanes, mark.lane_calls, strict=False) if calls]
         if len(used) != 1 or used[0].peer is not None:

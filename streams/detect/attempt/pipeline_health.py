@@ -9,7 +9,7 @@ _PULSE_GAP_NS = 4 * SECOND
 
 
 @dataclass(slots=True)
-class Signal:
+class PipelineHealth:
     """Not stored: after a takeover, trust is earned anew."""
 
     runs: dict[int, tuple[int, int]] = field(default_factory=dict)

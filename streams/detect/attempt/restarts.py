@@ -21,7 +21,7 @@ _STEPS_FURTHER = 8
 """A failure that repeats comes a few steps sooner or later each time."""
 
 
-class Lineage(msgspec.Struct):
+class Attempts(msgspec.Struct):
     attempt: Attempt = msgspec.field(default_factory=Attempt)
     previous: Attempt | None = None
     """The attempt before, until it has been judged one last time."""

@@ -1,28 +1,39 @@
-"""One attempt at one tick: which ranks can be seen, and in what condition."""
+"""One attempt at one tick, as the detectors read it: each rank, and the condition that it is in."""
 
 from collections import defaultdict
 from enum import IntEnum, auto
+from functools import cached_property
 
+from msgspec.structs import replace
+
+from rankwatch.lifecycle import Ending
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.attempt.attempt import Attempt
-from rankwatch.streams.detect.attempt.inference import infer_open_calls
-from rankwatch.streams.detect.attempt.pipeline_health import Signal
+from rankwatch.streams.detect.attempt.history import as_they_ended, silent_for_good_ns
+from rankwatch.streams.detect.attempt.inference import with_inferred_calls
+from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.units import to_ns
+from rankwatch.units import SECOND, to_ns
 
 _MISSED_HEARTBEATS = 4
+_MISSED_ONE_HEARTBEAT = 1.4
+"""In intervals between heartbeats, with room for jitter."""
+_USUAL_LAG_NS = 5 * SECOND
+_LIKELY_LOST = 0.002
 
 
-class Sight(IntEnum):
+class Condition(IntEnum):
     """An IntEnum, because a plain one is hashed by Python code, once for every rank and tick."""
 
     ALIVE = auto()
     UNRESPONSIVE = auto()
     """Its heartbeat has stopped, and its producer is at the end of its file."""
+    VANISHED = auto()
+    """Its heartbeat stopped, and then its producer said goodbye, as when a container is killed."""
     EXITED = auto()
     FAILED = auto()
     LEAVING = auto()
-    """It was asked to stop, or its producer said goodbye."""
+    """It was asked to stop, or its producer said goodbye while it still ran."""
     SILENT = auto()
     """Nothing comes from its producer."""
     BEHIND = auto()
@@ -31,102 +42,171 @@ class Sight(IntEnum):
     """No trace of it has been seen."""
 
 
-GONE = frozenset({Sight.EXITED, Sight.FAILED, Sight.LEAVING})
+GONE = (Condition.VANISHED, Condition.EXITED, Condition.FAILED, Condition.LEAVING)
+UNOBSERVED = (Condition.SILENT, Condition.BEHIND, Condition.OFF, Condition.ABSENT)
 
 
-class Scene:
-    """`signal` is None in a replay, which has no producers to fall silent."""
+class View:
+    """Building it and reading it change nothing in the attempt.
+
+    `health` is None in a replay, which has no producers to fall silent.
+    """
 
     def __init__(
-        self, attempt: Attempt, rules: Rules, now_ns: int, signal: Signal | None, final: bool
+        self,
+        attempt: Attempt,
+        rules: Rules,
+        now_ns: int,
+        health: PipelineHealth | None,
+        final: bool = False,
+        restarted: bool = False,
     ) -> None:
         self.attempt = attempt
-        self.ranks = attempt.ranks
         self.rules = rules
         self.now_ns = now_ns
-        self.signal = signal
-        self.final = final
-        """The input has ended, so nothing is gained by waiting for more."""
-        self.restarted = False
+        self.health = health
+        self.over_for_ns: int | None = None
+        """If its traces ended long ago, how long. The view then shows it as it was at that time."""
+        if health is not None and not restarted:
+            self.over_for_ns = silent_for_good_ns(attempt, rules, now_ns, health)
+        self.final = final or restarted or self.over_for_ns is not None
+        """Its input has ended, so nothing is gained by waiting for more."""
+        self.restarted = restarted
         """It has ended for a new attempt, which may be heard of before this one's last records."""
         self._silence_ns = to_ns(rules.silence_s)
         self._heartbeat_ns = to_ns(rules.heartbeat_timeout_s)
-        self.proof_ns: int | None = None
+        self.proof_ns, self.wait_is_stated = self._proven_wait()
         """The wait that a timeout or a dump proves, or the shortest stall if it states none."""
-        self.wait_is_stated = True
-        self._fill_gaps()
-        self.seen: defaultdict[Sight, list[int]] = defaultdict(list)
-        self._sights: dict[int, Sight] = {}
+        self.ranks = self._ranks()
+        self.seen: defaultdict[Condition, list[int]] = defaultdict(list)
+        self._conditions: dict[int, Condition] = {}
         self.longest_quiet_ns = 0
         for number, rank in self.ranks.items():
-            sight = self._sights[number] = self.look(rank)
-            self.seen[sight].append(number)
-            if sight is Sight.ALIVE and rank.window.quiet_ns > self.longest_quiet_ns:
+            condition = self._conditions[number] = self.condition_of(rank)
+            self.seen[condition].append(number)
+            if condition is Condition.ALIVE and rank.window.quiet_ns > self.longest_quiet_ns:
                 self.longest_quiet_ns = rank.window.quiet_ns
 
-    def _fill_gaps(self) -> None:
-        """Bring what a source that knows less has said into the shape that the detectors read."""
+    def _proven_wait(self) -> tuple[int | None, bool]:
         attempt = self.attempt
-        if attempt.groups.whole:
-            attempt.groups.span_the_job(attempt.size, len(attempt.ranks))
-        if "ends" in attempt.gaps:
-            infer_open_calls(attempt)
         if attempt.timeout_ns is None:
-            return
+            return None, True
         shortest_ns = to_ns(self.rules.stall_min_s)
         waits = [t.waited_ns for rank in attempt.processes() if (t := rank.window.timeout)]
         stated_ns = max((wait_ns for wait_ns in waits if wait_ns is not None), default=None)
         # The ranks' messages and dumps come seconds apart, and a late one must not look silent.
         settled = self.final or self.now_ns - attempt.timeout_ns >= self._silence_ns
         if not waits or not settled or (stated_ns is not None and stated_ns < shortest_ns):
-            return
-        self.proof_ns, self.wait_is_stated = stated_ns or shortest_ns, stated_ns is not None
-        if "history" in attempt.gaps:
-            for rank in attempt.processes():
-                rank.window.progress_ns = rank.window.now_ns - self.proof_ns
+            return None, True
+        return stated_ns or shortest_ns, stated_ns is not None
 
-    def sight(self, number: int) -> Sight:
-        return self._sights.get(number, Sight.ABSENT)
+    def _ranks(self) -> dict[int, Rank]:
+        """The attempt's ranks, or copies of them with what their source leaves out filled in."""
+        ranks, gaps = self.attempt.ranks, self.attempt.gaps
+        if self.over_for_ns is not None:
+            ranks = as_they_ended(ranks, self.now_ns)
+        if "ends" in gaps:
+            ranks = with_inferred_calls(ranks, self.attempt.groups)
+        if "history" in gaps and self.proof_ns is not None:
+            ranks = {number: _quiet_for(rank, self.proof_ns) for number, rank in ranks.items()}
+        return ranks
 
-    def look(self, rank: Rank) -> Sight:
+    def condition(self, number: int) -> Condition:
+        return self._conditions.get(number, Condition.ABSENT)
+
+    def condition_of(self, rank: Rank) -> Condition:
         window = rank.window
         if self.proof_ns is not None and (window.timeout or not rank.failed):
-            return Sight.ALIVE  # As it was at the timeout. What befell it since is the aftermath.
+            return Condition.ALIVE  # As it was at the timeout. What came after is the aftermath.
         if window.exit is not None:
             if rank.terminated:
-                return Sight.LEAVING
-            return Sight.FAILED if rank.failed else Sight.EXITED
-        if rank.goodbye_ns is not None:
-            return Sight.LEAVING
-        if window.off is not None:
-            return Sight.OFF
-        if self.signal is not None and self.now_ns - rank.heard_ns > self._silence_ns:
-            return Sight.SILENT
-        if window.behind:
-            return Sight.BEHIND
+                return Condition.LEAVING
+            return Condition.FAILED if rank.failed else Condition.EXITED
         mute_ns = window.now_ns - window.last_ns
+        if rank.goodbye_ns is not None:
+            died_first = 0 < _MISSED_ONE_HEARTBEAT * window.heartbeat_ns < mute_ns
+            certain = died_first and window.off is None and not window.behind
+            return Condition.VANISHED if certain and self.records_exits else Condition.LEAVING
+        if window.off is not None:
+            return Condition.OFF
+        if self.health and not self.final and self.now_ns - rank.heard_ns > self._silence_ns:
+            return Condition.SILENT
+        if window.behind:
+            return Condition.BEHIND
         if mute_ns > self._heartbeat_ns and 0 < _MISSED_HEARTBEATS * window.heartbeat_ns < mute_ns:
-            return Sight.UNRESPONSIVE
-        return Sight.ALIVE
+            return Condition.UNRESPONSIVE
+        return Condition.ALIVE
+
+    def any_in(self, *conditions: Condition) -> bool:
+        return any(self.seen[condition] for condition in conditions)
+
+    @cached_property
+    def records_exits(self) -> bool:
+        """Whether a missing exit record means that a rank died, and not that a line was lost."""
+        windows = [rank.window for rank in self.attempt.ranks.values()]
+        lines = 2 * sum(window.spans for window in windows)
+        expected_losses = len(windows) * sum(window.lost for window in windows) / (lines or 1)
+        return not self.attempt.gaps and expected_losses < _LIKELY_LOST
+
+    @cached_property
+    def lag_ns(self) -> int:
+        """How long ago the attempt was as this view shows it. 0 unless we read old records."""
+        if self.health is None or self.over_for_ns is not None:
+            return self.over_for_ns or 0
+        lags = []
+        for rank in self.attempt.processes():
+            if (lag_ns := rank.lag_ns) < _USUAL_LAG_NS:
+                return 0
+            lags.append(lag_ns)
+        return min(lags, default=0)
+
+    @cached_property
+    def ending(self) -> Ending | None:
+        """How the attempt has ended, once none of its processes runs any more."""
+        found = {condition for condition, numbers in self.seen.items() if numbers}
+        found.update(map(self.condition_of, self.attempt.unranked.values()))
+        long_over = self.over_for_ns is not None
+        if not long_over and (found.isdisjoint(GONE) or found & _MAY_RUN):
+            return None
+        if Condition.LEAVING in found:
+            return Ending.CANCELLED
+        if Condition.FAILED in found or Condition.VANISHED in found:
+            return Ending.FAILED
+        if found == {Condition.EXITED}:
+            return Ending.FINISHED
+        if not (mute := self.without_exit_record()):
+            return Ending.FINISHED if Condition.EXITED in found else Ending.UNRECORDED
+        # The last rank may hold the GIL while it saves the model, after the others have finished.
+        mute_ns = min(self.ranks[number].mute_ns for number in mute)
+        given_up = self.final or mute_ns >= to_ns(self.rules.critical_after_s)
+        return Ending.FAILED if given_up else None
+
+    def without_exit_record(self) -> list[int]:
+        """The ranks that have stopped writing, although they would have recorded an exit."""
+        mute = self.seen[Condition.UNRESPONSIVE] + self.seen[Condition.VANISHED]
+        if self.over_for_ns is not None:
+            mute += [n for n in self.seen[Condition.ALIVE] if self.ranks[n].window.heartbeat_ns]
+        return sorted(mute) if mute and self.records_exits else []
 
     def is_really_silent(self, rank: Rank) -> bool:
         """Whether we would have heard its producer, had it said anything."""
-        if self.signal is None:
+        if self.health is None:
             return False
-        return self.signal.healthy_ns(rank.partition, self.now_ns) >= self._silence_ns
+        return self.health.healthy_ns(rank.partition, self.now_ns) >= self._silence_ns
 
     def ranks_are_still_appearing(self) -> bool:
         """Whether a rank that we have not heard of may be in a file that is yet to be read."""
-        return self.signal is not None and self.now_ns - self.attempt.joined_ns < self._silence_ns
+        return self.health is not None and self.now_ns - self.attempt.joined_ns < self._silence_ns
 
     def in_stop_grace(self) -> bool:
         """Whether part of the job has begun to stop so recently that the rest may follow."""
-        since = [self.ranks[number].leaving_ns or 0 for number in self.seen[Sight.LEAVING]]
+        since = [self.ranks[number].leaving_ns or 0 for number in self.seen[Condition.LEAVING]]
         return bool(since) and self.now_ns - min(since) < to_ns(self.rules.stop_grace_s)
 
     def may_be_a_producer_restart(self) -> bool:
         """Whether the only sign of an end is goodbyes, too recent to rule out a return."""
-        leaving = [self.ranks[number] for number in self.seen[Sight.LEAVING]]
+        numbers = self.seen[Condition.LEAVING] + self.seen[Condition.VANISHED]
+        leaving = [self.ranks[number] for number in numbers]
         if not leaving or any(rank.window.exit for rank in leaving):
             return False
         return self.now_ns - max(rank.goodbye_ns or 0 for rank in leaving) < 2 * self._silence_ns
@@ -144,3 +224,10 @@ class Scene:
             return budget_ns
         # Start-up has used its budget. What is normal for the job is still unknown.
         return min(to_ns(rules.stall_max_s), budget_ns // 2)
+
+
+_MAY_RUN = frozenset({Condition.ALIVE, Condition.BEHIND})
+
+
+def _quiet_for(rank: Rank, quiet_ns: int) -> Rank:
+    return replace(rank, window=replace(rank.window, progress_ns=rank.window.now_ns - quiet_ns))

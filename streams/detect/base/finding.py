@@ -1,23 +1,25 @@
-"""What a detector reports. Findings become incidents, or update them."""
+"""What a detector answers. Findings become incidents, or update them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Severity, Wait
+from rankwatch.lifecycle import PRECEDENCE, Cause, Kind
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detect.base.rank import Rank
 
 STALL = "stall"
-"""The slot of hangs, deadlocks, mismatches and crashes, which are often stages of one fault."""
+"""The key of hangs, deadlocks, mismatches and crashes, which are often stages of one fault."""
+SILENCE = "signal"
+"""The key of `no_signal`."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Finding:
-    slot: str
-    """Findings in one slot of a job are one fault."""
-    kind: str
-    cause: str | None = None
+    kind: Kind
+    cause: Cause | None = None
     severity: Severity
     culprits: list[int] = field(default_factory=list)
     hosts: list[str] | None = None
@@ -32,6 +34,32 @@ class Finding:
     chain: list[Wait] = field(default_factory=list)
     place: str | None = None
     """Where in the program it happened, if a pause there may be learned."""
+    key: str = ""
+    """A job's findings with one key are one fault. By default it follows from the kind."""
+
+    def __post_init__(self) -> None:
+        if not self.key:
+            own_key = SILENCE if self.kind is Kind.NO_SIGNAL else self.kind.value
+            self.key = STALL if self.kind in PRECEDENCE else own_key
+
+
+class NoFinding(Enum):
+    """Why a detector, or one of its rules, reports nothing."""
+
+    NOT_MINE = auto()
+    """It has looked, and this is not its case. The next one is asked."""
+    TOO_EARLY = auto()
+    """It may be its case. No later one is asked at this tick, and no incident is resolved."""
+
+
+NOT_MINE, TOO_EARLY = NoFinding.NOT_MINE, NoFinding.TOO_EARLY
+
+Answer = Finding | NoFinding
+
+
+def first_answer(answers: Iterable[Answer]) -> Answer:
+    """The answer of the first rule whose case it is. Give a generator, so later ones do not run."""
+    return next((answer for answer in answers if answer is not NOT_MINE), NOT_MINE)
 
 
 def name_hosts(hosts: Iterable[str], most: int = 3) -> str:

@@ -11,7 +11,7 @@ from rankwatch.limits import MAX_GROUPS, MAX_JOB_GROUPS, MAX_JOB_MEMBERSHIPS, MA
 from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, Signature
 
-_LEDGER_LENGTH = 1024
+_REFERENCE_CALLS = 1024
 _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
@@ -40,7 +40,7 @@ class Group(msgspec.Struct):
     name: str
     members: list[int]
     base: int = 0
-    ledger: list[Signature] = []
+    reference: list[Signature] = msgspec.field(default_factory=list, name="ledger")
     """The reference call at each sequence number from `base`."""
     heard: dict[int, tuple[int, int]] = {}
     """The range of sequence numbers that each member's calls were compared over."""
@@ -57,14 +57,14 @@ class Group(msgspec.Struct):
         return at < len(self.members) and self.members[at] == rank
 
     def compare(self, rank: int, lane: Lane, now_ns: int) -> int:
-        """Check a member's newest calls against the ledger.
+        """Check a member's newest calls against the reference calls.
 
-        Returns how many of its calls went unchecked, since its window or the ledger was too short.
+        Returns how many of its calls went unchecked, as its window or the reference was short.
         """
         signatures = [*map(_shared, lane.signatures)]
         calls, first = [*map(signatures.__getitem__, lane.calls)], lane.entered - len(lane.calls)
-        if not self.ledger or first > self.base + len(self.ledger):
-            self.base, self.ledger = first, []
+        if not self.reference or first > self.base + len(self.reference):
+            self.base, self.reference = first, []
         elif first < self.base:
             calls, first = calls[self.base - first :], min(self.base, lane.entered)
         low, high = self.heard.get(rank, (first, first))
@@ -76,15 +76,15 @@ class Group(msgspec.Struct):
         return first - high if first > high else 0
 
     def _check(self, rank: int, first: int, calls: list[Signature], now_ns: int) -> None:
-        known = self.ledger[first - self.base : first - self.base + len(calls)]
+        known = self.reference[first - self.base : first - self.base + len(calls)]
         if known != calls[: len(known)]:
             self._disagree(rank, first, known, calls, now_ns)
-        self.ledger += calls[len(known) :]
+        self.reference += calls[len(known) :]
         if calls[-1][0] is None:
             self.vague[rank] = None
-        if len(self.ledger) > _LEDGER_LENGTH:
-            self.base += len(self.ledger) - _LEDGER_LENGTH // 2
-            del self.ledger[: -_LEDGER_LENGTH // 2]
+        if len(self.reference) > _REFERENCE_CALLS:
+            self.base += len(self.reference) - _REFERENCE_CALLS // 2
+            del self.reference[: -_REFERENCE_CALLS // 2]
 
     def _disagree(
         self, rank: int, first: int, known: list[Signature], calls: list[Signature], now_ns: int
@@ -92,13 +92,20 @@ class Group(msgspec.Struct):
         for seq, (reference, call) in enumerate(zip(known, calls, strict=False), first):
             if all(a is None or b is None or a == b for a, b in zip(reference, call, strict=True)):
                 if reference[0] is None:
-                    self.ledger[seq - self.base] = call
+                    self.reference[seq - self.base] = call
                 continue
             if self.dispute is None or seq < self.dispute.seq:
                 self.dispute = Dispute(seq, reference, {}, now_ns, now_ns)
             if seq == self.dispute.seq:
                 self.dispute.dissent[rank] = call
             self.dispute.latest_ns = now_ns
+
+    def has_agreed_since(self, since_ns: int) -> bool:
+        """Whether the members have gone past their dispute, and not differed since `since_ns`."""
+        if self.dispute is None:
+            return True
+        went_on = self.base + len(self.reference) > self.dispute.seq + 1
+        return went_on and self.dispute.latest_ns < since_ns
 
     def votes(self, dispute: Dispute) -> dict[Signature, list[int]]:
         """Who made which call at the disputed position."""
@@ -145,6 +152,18 @@ class Groups(msgspec.Struct):
                 if group.dispute:
                     self.disputed[digest] = None
             lane.calls = lane.signatures = _SPENT
+
+    def declared(self) -> dict[str, list[RankItem]]:
+        """The members of each group, as a message gives them."""
+        return {digest: ranks.compress(group.members) for digest, group in self.by_digest.items()}
+
+    def forget_disputes(self, before_ns: int) -> None:
+        """Forget those of the groups that have agreed since then."""
+        for digest in list(self.disputed):
+            group = self.by_digest[digest]
+            if group.has_agreed_since(before_ns):
+                group.dispute = None
+                del self.disputed[digest]
 
     def span_the_job(self, size: int, seen: int) -> None:
         """Fill in the groups that were declared as all of the job's ranks."""

@@ -5,7 +5,8 @@ from signal import Signals
 import msgspec
 
 from rankwatch.batches import UNKNOWN_HOST, Origin
-from rankwatch.events import Begin
+from rankwatch.events import UNKNOWN_SIGNAL, Begin
+from rankwatch.streams.detect.base.clock import HostClock
 from rankwatch.windows import EXCUSED_PHASES, Mark, Window
 
 _SIGNALS = {int(signal): signal.name for signal in Signals}
@@ -37,6 +38,7 @@ class Rank(msgspec.Struct, gc=False):
     work: Work | None = None
     usual_own_ns: float = 0
     recent_own_ns: float = 0
+    clock: HostClock = msgspec.field(default_factory=HostClock)
 
     @property
     def node(self) -> str:
@@ -56,11 +58,31 @@ class Rank(msgspec.Struct, gc=False):
         return self.calls_done + self.window.repeats
 
     @property
+    def mute_ns(self) -> int:
+        """For how long its producer has found no new record, not even a heartbeat."""
+        return self.window.now_ns - self.window.last_ns
+
+    @property
+    def lag_ns(self) -> int:
+        """How old its window was when it came: near 0 live, and more for a backlog or old files."""
+        return self.clock.lag_ns(self.window, self.heard_ns)
+
+    @property
+    def has_failed_call(self) -> bool:
+        return any(call.error for call in self.window.calls)
+
+    def note(self, kind: str) -> str | None:
+        """The text of its latest note of that kind."""
+        return next((note.text for note in self.window.notes if note.kind == kind), None)
+
+    @property
     def signal(self) -> str | None:
         """The name of the signal that ended it, if one did."""
         end = self.window.exit
         if end is None:
             return None
+        if end.signal == UNKNOWN_SIGNAL:
+            return UNKNOWN_SIGNAL
         if isinstance(end.signal, str):
             return "SIG" + end.signal.upper().removeprefix("SIG")
         # Shells report a signal as 128 plus its number, and Python as its negative.

@@ -5,13 +5,16 @@ from statistics import median_low
 
 import msgspec
 
+from rankwatch.lifecycle import Cause, Kind
 from rankwatch.ranks import name_ranks
-from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.finding import Finding, agree
-from rankwatch.streams.detect.slow.steps import Row
+from rankwatch.streams.detect.slow.detector import Context, PaceDetector
+from rankwatch.streams.detect.slow.steps import Step
 from rankwatch.units import SECOND, duration
 
 _OPENS_AT, _CLOSES_AT, _FULL = 20, 0, 40
+_USUALLY, _RECENT = 14, 20
+"""A rank that is late in more than 14 of 20 steps is a straggler, or has slack."""
 
 
 class _Tally(msgspec.Struct):
@@ -34,21 +37,27 @@ class _Tally(msgspec.Struct):
             self.lost_ns += self.longest_ns - self.typical_ns
 
 
-class Imbalance(msgspec.Struct):
+class Imbalance(PaceDetector):
     stage: _Tally = msgspec.field(default_factory=_Tally)
     rotating: _Tally = msgspec.field(default_factory=_Tally)
-    heavy: list[int] = []
-    heavy_roles: list[str] = []
-    slowest: list[int] = []
+    heavy: list[int] = msgspec.field(default_factory=list)
+    heavy_roles: list[str] = msgspec.field(default_factory=list)
+    slowest: list[int] = msgspec.field(default_factory=list)
     """The rank that was furthest behind its role in each recent uneven step."""
+    late_steps: dict[int, int] = msgspec.field(default_factory=dict)
+    """For those ranks, a bit for each recent uneven step in which it was behind its role too."""
 
-    def observe(self, row: Row, rules: Rules) -> None:
-        enough_ns = rules.imbalance_cost * row.wall_ns
-        self.stage.add(row.wall_ns, self._heavy_stage(row, enough_ns))
-        self.rotating.add(row.wall_ns, self._laggard(row, enough_ns))
+    @property
+    def kind(self) -> Kind:
+        return Kind.IMBALANCE
 
-    def _heavy_stage(self, row: Row, enough_ns: float) -> tuple[int, int] | None:
-        stages = [role for role in row.roles if role.in_pipeline]
+    def observe(self, step: Step, context: Context) -> None:
+        enough_ns = context.rules.imbalance_cost * step.wall_ns
+        self.stage.add(step.wall_ns, self._heavy_stage(step, enough_ns))
+        self.rotating.add(step.wall_ns, self._laggard(step, enough_ns))
+
+    def _heavy_stage(self, step: Step, enough_ns: float) -> tuple[int, int] | None:
+        stages = [role for role in step.roles if role.in_pipeline]
         if len(stages) < 2:
             return None
         # The odd ranks whose records were lost in this step form small roles of their own.
@@ -67,20 +76,37 @@ class Imbalance(msgspec.Struct):
             self.heavy, self.heavy_roles = ranks, keys
         return longest_ns, typical_ns
 
-    def _laggard(self, row: Row, enough_ns: float) -> tuple[int, int] | None:
-        role = max(row.roles, key=lambda role: max(role.own) - role.typical_own_ns, default=None)
+    def _laggard(self, step: Step, enough_ns: float) -> tuple[int, int] | None:
+        role = max(step.roles, key=lambda role: max(role.own) - role.typical_own_ns, default=None)
         if role is None or (longest_ns := max(role.own)) - role.typical_own_ns < enough_ns:
             return None
-        self.slowest = [*self.slowest[-19:], role.ranks[role.own.index(longest_ns)]]
-        if self.slowest.count(self.slowest[-1]) > 14:
-            return None  # Always the same rank: a straggler, or a rank with slack.
+        slowest = role.ranks[role.own.index(longest_ns)]
+        self.slowest = [*self.slowest[1 - _RECENT :], slowest]
+        history = {number: self.late_steps.get(number, 0) for number in self.slowest}
+        late = {
+            number
+            for peers in step.roles
+            for number, own_ns in zip(peers.ranks, peers.own, strict=True)
+            if number in history and own_ns - peers.typical_own_ns >= enough_ns / 2
+        }
+        self.late_steps = {
+            number: (bits << 1 | (number in late)) % 2**_RECENT for number, bits in history.items()
+        }
+        # Several stragglers take turns at being the slowest, but each of them is always late.
+        if self.late_steps[slowest].bit_count() > _USUALLY:
+            return None
         return longest_ns, role.typical_own_ns
 
-    def findings(self, world: int) -> Iterator[Finding]:
+    def findings(self, context: Context) -> list[Finding]:
+        if context.pace.straggler_delay_ns is not None:
+            return []  # A named straggler makes the work look uneven too.
+        return list(self._uneven(context.world))
+
+    def _uneven(self, world: int) -> Iterator[Finding]:
         if self.stage.active:
             count = len(self.heavy)
             yield _finding(
-                "stage",
+                Cause.STAGE,
                 self.stage,
                 sorted(self.heavy),
                 world - count,
@@ -91,7 +117,7 @@ class Imbalance(msgspec.Struct):
             )
         if self.rotating.active:
             yield _finding(
-                "rotating",
+                Cause.ROTATING,
                 self.rotating,
                 [],
                 world - 1,
@@ -102,7 +128,7 @@ class Imbalance(msgspec.Struct):
 
 
 def _finding(
-    cause: str,
+    cause: Cause,
     tally: _Tally,
     culprits: list[int],
     idle: int,
@@ -111,8 +137,8 @@ def _finding(
     advice: str,
 ) -> Finding:
     return Finding(
-        slot=f"imbalance/{cause}",
-        kind="imbalance",
+        key=f"imbalance/{cause}",
+        kind=Kind.IMBALANCE,
         cause=cause,
         severity="info",
         culprits=culprits,

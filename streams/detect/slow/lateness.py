@@ -6,7 +6,7 @@ import msgspec
 
 from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.streams.detect.slow.steps import Role, Row
+from rankwatch.streams.detect.slow.steps import Role, Step
 from rankwatch.windows import Lane
 
 _SLACK = 0.4
@@ -38,16 +38,16 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
 
 
 class Lateness:
-    def __init__(self, row: Row, ranks: dict[int, Rank], groups: Groups) -> None:
-        self._row, self._ranks, self._groups = row, ranks, groups
+    def __init__(self, step: Step, ranks: dict[int, Rank], groups: Groups) -> None:
+        self._step, self._ranks, self._groups = step, ranks, groups
         self._typical: dict[str, tuple[int, int, int]] = {}
         self._peers: dict[str, set[int]] = {}
         self._group_waits: dict[tuple[str, str], tuple[int, int] | None] = {}
 
     def sample(self, number: int, role: Role, stands_out: bool) -> Sample:
-        mark = self._row.marks[number]
+        mark = self._step.marks[number]
         own_ns = mark.own_ns
-        sample = Sample(self._row.wall_ns, own_ns, own_ns - role.typical_own_ns)
+        sample = Sample(self._step.wall_ns, own_ns, own_ns - role.typical_own_ns)
         if stands_out:
             longest_own_ns, longest_wait_ns, data_ns = self._typical_of(role)
             # Where calls overlap compute, a rank that is 1 ms late lengthens each of its peers'
@@ -60,7 +60,7 @@ class Lateness:
 
     def _typical_of(self, role: Role) -> tuple[int, int, int]:
         if role.key not in self._typical:
-            marks = [self._row.marks[number] for number in role.ranks]
+            marks = [self._step.marks[number] for number in role.ranks]
             self._typical[role.key] = (
                 median_low([mark.longest_own_ns for mark in marks]),
                 median_high([mark.longest_wait_ns for mark in marks]),
@@ -69,7 +69,7 @@ class Lateness:
         return self._typical[role.key]
 
     def _imposed_ns(self, number: int, role: Role, excess_ns: int) -> int:
-        mark = self._row.marks[number]
+        mark = self._step.marks[number]
         lanes = self._ranks[number].window.lanes
         used = [
             (calls, digest, wait_ns - waits[0], waits[1] - wait_ns)
@@ -97,7 +97,7 @@ class Lateness:
         if key not in self._group_waits:
             if role.key not in self._peers:
                 self._peers[role.key] = set(role.ranks)
-            peers, marks = self._peers[role.key], self._row.marks
+            peers, marks = self._peers[role.key], self._step.marks
             waits = [
                 wait_ns
                 for member in self._groups.by_digest[digest].members

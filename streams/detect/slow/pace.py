@@ -5,7 +5,7 @@ from statistics import median_low
 import msgspec
 
 from rankwatch.rules import Rules
-from rankwatch.streams.detect.slow.steps import Row
+from rankwatch.streams.detect.slow.steps import Step
 from rankwatch.units import to_ns
 
 _GAPS_KEPT = 256
@@ -22,6 +22,8 @@ class Pace(msgspec.Struct):
     walls: list[int] = []
     before_stragglers_ns: int | None = None
     """The step time before the ranks that are now named as stragglers stood out."""
+    straggler_delay_ns: int | None = None
+    """How much of the last step those stragglers may account for. None without any."""
     gaps: list[int] = []
     """The longest wait or stretch of own time in each recent step, stalls left out."""
     latest_gaps: list[int] = []
@@ -49,10 +51,10 @@ class Pace(msgspec.Struct):
         learned = int(rules.stall_factor * self.normal_gap_ns)
         return min(max(learned, to_ns(rules.stall_min_s)), to_ns(rules.stall_max_s))
 
-    def observe(self, row: Row, stepless: bool, whole: bool, rules: Rules) -> None:
+    def observe(self, step: Step, stepless: bool, whole: bool, rules: Rules) -> None:
         """`whole` is False for a repeat of calls that may be only one layer of a step."""
         gap = data = 0
-        for mark in row.marks.values():
+        for mark in step.marks.values():
             if mark.longest_own_ns > gap:
                 gap = mark.longest_own_ns
             if mark.longest_wait_ns > gap:
@@ -61,9 +63,9 @@ class Pace(msgspec.Struct):
                 data = mark.data_ns
         self.steps += 1
         if not self.started:
-            self._start_up(row, gap, stepless, whole, rules)
-        elif not row.excused:
-            self.walls = [*self.walls[1 - _STEPS_KEPT :], row.wall_ns]
+            self._start_up(step, gap, stepless, whole, rules)
+        elif not step.excused:
+            self.walls = [*self.walls[1 - _STEPS_KEPT :], step.wall_ns]
             usual = gap < to_ns(rules.stall_min_s) or gap < self.stall_ns(rules)
             if usual:
                 self.gaps.append(gap)
@@ -71,7 +73,7 @@ class Pace(msgspec.Struct):
             if usual or 2 * data < gap:
                 self.latest_gaps = [*self.latest_gaps[-4:], gap]
 
-    def _start_up(self, row: Row, gap: int, stepless: bool, whole: bool, rules: Rules) -> None:
+    def _start_up(self, step: Step, gap: int, stepless: bool, whole: bool, rules: Rules) -> None:
         """Only the quickest step of start-up is kept: the first ones load and compile.
 
         Of the repeats of a call pattern, which may each be part of a step, all but the first are.
@@ -79,8 +81,8 @@ class Pace(msgspec.Struct):
         keep = max if stepless and self.steps > 2 else min
         self.gaps = [keep([gap, *self.gaps])]
         self.latest_gaps = list(self.gaps)
-        self.calls += row.calls
-        self.elapsed_ns += row.wall_ns if self.steps > 1 else 0
+        self.calls += step.calls
+        self.elapsed_ns += step.wall_ns if self.steps > 1 else 0
         is_a_step = whole or self.elapsed_ns >= to_ns(rules.stall_min_s)
         enough = not stepless or self.calls >= _CALLS_TO_START
         self.started = self.steps >= rules.startup_steps and is_a_step and enough

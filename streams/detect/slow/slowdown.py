@@ -1,14 +1,15 @@
 """Slowdowns: the job is lastingly slower than it was, and no rank stands out from its peers."""
 
-from collections.abc import Iterator
 from statistics import median_low
 
 import msgspec
 
+from rankwatch.lifecycle import Cause, Kind
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.finding import Finding, agree, who
 from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.streams.detect.slow.steps import Row
+from rankwatch.streams.detect.slow.detector import Context, PaceDetector
+from rankwatch.streams.detect.slow.steps import Step
 from rankwatch.units import SECOND, duration
 
 _BLOCK = 10
@@ -16,12 +17,12 @@ _BLOCKS_KEPT = 50
 _SAME_WORK = 0.1
 
 
-class Slowdown(msgspec.Struct):
+class Slowdown(PaceDetector):
     calls: float = 0
     """The calls per rank of the steps that are compared."""
     other_work: int = 0
-    walls: list[int] = []
-    blocks: list[int] = []
+    walls: list[int] = msgspec.field(default_factory=list)
+    blocks: list[int] = msgspec.field(default_factory=list)
     """The median step time of each recent block of healthy steps."""
     unblocked: int = 0
     age_ns: int = 0
@@ -32,18 +33,20 @@ class Slowdown(msgspec.Struct):
     def usual_ns(self) -> int:
         return median_low(self.blocks) if self.blocks else 0
 
-    def observe(
-        self, row: Row, ranks: dict[int, Rank], explained_ns: int | None, rules: Rules
-    ) -> None:
-        """`explained_ns` is the part of the step that named stragglers account for."""
-        if not self._is_comparable(row, ranks, rules):
+    @property
+    def kind(self) -> Kind:
+        return Kind.SLOWDOWN
+
+    def observe(self, step: Step, context: Context) -> None:
+        ranks, rules, explained_ns = context.ranks, context.rules, context.pace.straggler_delay_ns
+        if not self._is_comparable(step, ranks, rules):
             return
-        wall_ns = row.wall_ns - (explained_ns or 0)
+        wall_ns = step.wall_ns - (explained_ns or 0)
         self.walls = [*self.walls[1 - max(rules.slowdown_steps, _BLOCK) :], wall_ns]
         usual_ns = self.usual_ns
         slow_ns = usual_ns * (1 + rules.slowdown_cost / 2)
-        healthy = not usual_ns or row.wall_ns < slow_ns
-        for number, mark in row.marks.items():
+        healthy = not usual_ns or step.wall_ns < slow_ns
+        for number, mark in step.marks.items():
             rank, own_ns = ranks[number], mark.wall_ns - mark.wait_ns
             rank.recent_own_ns += (own_ns - rank.recent_own_ns) / (8 if rank.usual_own_ns else 1)
             if healthy:
@@ -51,21 +54,21 @@ class Slowdown(msgspec.Struct):
         if explained_ns is not None:
             self.unblocked = 0  # A straggler's steps are no baseline.
         if self.age_ns:
-            self.age_ns += row.wall_ns
+            self.age_ns += step.wall_ns
             self.lost_ns += max(wall_ns - usual_ns, 0)
             if median_low(self.walls[len(self.walls) // 2 :]) < slow_ns:
                 self.walls, self.age_ns = [], 0
         else:
             self._watch(usual_ns, rules)
 
-    def _is_comparable(self, row: Row, ranks: dict[int, Rank], rules: Rules) -> bool:
+    def _is_comparable(self, step: Step, ranks: dict[int, Rank], rules: Rules) -> bool:
         """Steps with other work, such as an evaluation or a larger batch, start a new baseline."""
-        if abs(row.calls - self.calls) <= _SAME_WORK * self.calls:
+        if abs(step.calls - self.calls) <= _SAME_WORK * self.calls:
             self.other_work = 0
             return True
         self.other_work += 1
         if self.other_work >= rules.slowdown_steps or not self.blocks:
-            self.calls, self.other_work, self.walls, self.blocks = row.calls, 0, [], []
+            self.calls, self.other_work, self.walls, self.blocks = step.calls, 0, [], []
             self.unblocked = self.age_ns = 0
             for rank in ranks.values():
                 rank.usual_own_ns = 0
@@ -86,18 +89,18 @@ class Slowdown(msgspec.Struct):
             if len(self.blocks) < 2 or block_ns < slow_ns:
                 self.blocks = [*self.blocks[1 - _BLOCKS_KEPT :], block_ns]
 
-    def findings(self, ranks: dict[int, Rank]) -> Iterator[Finding]:
+    def findings(self, context: Context) -> list[Finding]:
         if not self.age_ns:
-            return
+            return []
+        ranks = context.ranks
         usual_ns, now_ns = self.usual_ns, median_low(self.walls)
         rise_ns = now_ns - usual_ns
         growth = {n: r.recent_own_ns - r.usual_own_ns for n, r in ranks.items() if r.usual_own_ns}
         typical_ns = median_low(growth.values()) if growth else 0.0
         computing = typical_ns >= rise_ns / 3
         finding = Finding(
-            slot="slowdown",
-            kind="slowdown",
-            cause="compute" if computing else "communication",
+            kind=Kind.SLOWDOWN,
+            cause=Cause.COMPUTE if computing else Cause.COMMUNICATION,
             severity="warning",
             age_ns=self.age_ns,
             gpu_seconds_lost=len(ranks) * self.lost_ns / SECOND,
@@ -122,7 +125,7 @@ class Slowdown(msgspec.Struct):
             and len({ranks[n].node for n in grown}) == 1
         ):
             first = ranks[grown[0]]
-            finding.kind, finding.cause, finding.culprits = "straggler", "persistent", grown
+            finding.kind, finding.cause, finding.culprits = Kind.STRAGGLER, Cause.PERSISTENT, grown
             finding.summary = (
                 f"{who(grown, ranks)} {agree(len(grown), 'has', 'have')} slowed down, which makes "
                 f"steps {rise_ns / usual_ns:.0%} longer."
@@ -132,4 +135,4 @@ class Slowdown(msgspec.Struct):
                 f"communication, and spent {duration(first.usual_own_ns)}; others are unchanged."
             )
             finding.advice = "Check the node's GPU clocks, cooling and other tenants."
-        yield finding
+        return [finding]

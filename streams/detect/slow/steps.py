@@ -10,7 +10,7 @@ from rankwatch.streams.detect.base.rank import Rank, Work
 from rankwatch.windows import Mark
 
 _MAX_PENDING_MARKS = 500_000
-_MAX_PENDING_ROWS = 1024
+_MAX_PENDING_STEPS = 1024
 
 
 class _Pending(msgspec.Struct):
@@ -31,7 +31,7 @@ class Role:
 
 
 @dataclass(slots=True)
-class Row:
+class Step:
     """One step of the whole job."""
 
     marks: dict[int, Mark]
@@ -42,27 +42,27 @@ class Row:
     """Calls per rank, as a measure of how much work the step held."""
 
 
-class Rows(msgspec.Struct):
+class Steps(msgspec.Struct):
     pending: dict[int, _Pending] = {}
     size: int = 0
 
     def add(self, rank: int, mark: Mark, now_ns: int) -> None:
-        row = self.pending.get(mark.index)
-        if row is None:
-            row = self.pending[mark.index] = _Pending(now_ns)
-        self.size += rank not in row.marks
-        row.marks[rank] = mark
+        step = self.pending.get(mark.index)
+        if step is None:
+            step = self.pending[mark.index] = _Pending(now_ns)
+        self.size += rank not in step.marks
+        step.marks[rank] = mark
 
     @property
     def overfull(self) -> bool:
-        return self.size > _MAX_PENDING_MARKS or len(self.pending) > _MAX_PENDING_ROWS
+        return self.size > _MAX_PENDING_MARKS or len(self.pending) > _MAX_PENDING_STEPS
 
-    def take(self, ranks: dict[int, Rank], expected: int, before_ns: int) -> Iterator[Row]:
-        """The rows that all `expected` ranks have passed, or that began before `before_ns`."""
+    def take(self, ranks: dict[int, Rank], expected: int, before_ns: int) -> Iterator[Step]:
+        """The steps that all `expected` ranks have passed, or that began before `before_ns`."""
         indexes = list(self.pending)
         ready = 0
-        for position, row in enumerate(self.pending.values(), 1):
-            if len(row.marks) >= expected or row.since_ns < before_ns:
+        for position, step in enumerate(self.pending.values(), 1):
+            if len(step.marks) >= expected or step.since_ns < before_ns:
                 ready = position
         for position, index in enumerate(indexes):
             if position >= ready and not self.overfull:
@@ -72,13 +72,13 @@ class Rows(msgspec.Struct):
             if not marks.keys() <= ranks.keys():
                 marks = {rank: mark for rank, mark in marks.items() if rank in ranks}
             if marks:
-                yield _row(marks, ranks)
+                yield _step(marks, ranks)
 
 
 _name = lru_cache(maxsize=256)(str)
 
 
-def _row(marks: dict[int, Mark], ranks: dict[int, Rank]) -> Row:
+def _step(marks: dict[int, Mark], ranks: dict[int, Rank]) -> Step:
     depths = _depths(marks)
     roles: dict[tuple[int, tuple[int, ...]], Role] = {}
     calls = 0
@@ -102,7 +102,7 @@ def _row(marks: dict[int, Mark], ranks: dict[int, Rank]) -> Row:
     for role in roles.values():
         role.typical_own_ns = sorted(role.own)[(len(role.own) - 1) // 2]
     walls = sorted([mark.wall_ns for mark in marks.values()])
-    return Row(marks, [*roles.values()], walls[len(walls) // 2], excused, calls / len(marks))
+    return Step(marks, [*roles.values()], walls[len(walls) // 2], excused, calls / len(marks))
 
 
 def _work(rank: Rank, mark: Mark) -> Work:

@@ -6,18 +6,18 @@ never stand out cost one subtraction a step.
 """
 
 import math
-from collections.abc import Iterator
 from statistics import median, median_low
 
 import msgspec
 
+from rankwatch.lifecycle import Cause, Kind
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.finding import Finding, agree, who
-from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.slow.detector import Context, PaceDetector
 from rankwatch.streams.detect.slow.lateness import Lateness, Sample
 from rankwatch.streams.detect.slow.pace import Pace
-from rankwatch.streams.detect.slow.steps import Role, Row
+from rankwatch.streams.detect.slow.steps import Role, Step
 from rankwatch.units import SECOND, duration
 
 _LEVELS = (0.8, 3.0)
@@ -69,44 +69,47 @@ class _Suspect(msgspec.Struct):
     last_step: int = 0
 
 
-class Stragglers(msgspec.Struct):
-    suspects: dict[int, _Suspect] = {}
-    chances: dict[str, _Chance] = {}
+class Stragglers(PaceDetector):
+    suspects: dict[int, _Suspect] = msgspec.field(default_factory=dict)
+    chances: dict[str, _Chance] = msgspec.field(default_factory=dict)
     steps: int = 0
 
     @property
-    def delay_ns(self) -> int | None:
-        """How much of the last step the named stragglers may account for. None without any."""
-        named = (suspect for suspect in self.suspects.values() if suspect.pattern)
-        # Twice their excess: a pipeline stretches a delay, and noise hides part of it.
-        delays = (2 * max(suspect.samples[-1].excess_ns, 0) for suspect in named)
-        return max(delays, default=None)
+    def kind(self) -> Kind:
+        return Kind.STRAGGLER
 
-    def observe(
-        self, row: Row, ranks: dict[int, Rank], groups: Groups, pace: Pace, rules: Rules
-    ) -> None:
+    def observe(self, step: Step, context: Context) -> None:
+        ranks, pace, rules = context.ranks, context.pace, context.rules
         self.steps += 1
-        lateness = Lateness(row, ranks, groups)
-        bar_ns = _LEVELS[0] * rules.straggler_cost * row.wall_ns
+        lateness = Lateness(step, ranks, context.groups)
+        bar_ns = _LEVELS[0] * rules.straggler_cost * step.wall_ns
         suspects = self.suspects
-        for role in row.roles:
+        for role in step.roles:
             if len(role.ranks) < 2:
                 continue
             chance = self._chance(role)
             for number, own_ns in zip(role.ranks, role.own, strict=True):
                 excess_ns = own_ns - role.typical_own_ns
-                ranks[number].excess = excess_ns / row.wall_ns
+                ranks[number].excess = excess_ns / step.wall_ns
                 if excess_ns >= bar_ns and number not in suspects:
                     suspects[number] = _Suspect(pace.healthy_step_ns)
                 if number in suspects:
                     sample = lateness.sample(number, role, excess_ns >= bar_ns)
                     self._weigh(number, sample, chance, pace, len(ranks), rules)
             chance.add(len(role.ranks))
-        named = (suspect for suspect in suspects.values() if suspect.pattern)
-        pace.before_stragglers_ns = min((s.usual_wall_ns or 0 for s in named), default=None)
         if self.steps % _PAUSE_MEMORY == 0:
             oldest = self.steps - _PAUSE_MEMORY
             self.suspects = {n: s for n, s in suspects.items() if s.last_step > oldest}
+        named = self._named(ranks)
+        _assign_hosts(named, ranks)
+        usual = (suspect.usual_wall_ns or 0 for suspect in named.values())
+        pace.before_stragglers_ns = min(usual, default=None)
+        # Twice their excess: a pipeline stretches a delay, and noise hides part of it.
+        delays = (2 * max(suspect.samples[-1].excess_ns, 0) for suspect in named.values())
+        pace.straggler_delay_ns = max(delays, default=None)
+
+    def _named(self, ranks: dict[int, Rank]) -> dict[int, _Suspect]:
+        return {n: s for n, s in self.suspects.items() if s.pattern and n in ranks}
 
     def _chance(self, role: Role) -> _Chance:
         chance = self.chances.pop(role.key) if role.key in self.chances else _Chance()
@@ -163,7 +166,7 @@ class Stragglers(msgspec.Struct):
             if suspect.scores[level] >= surprise and suspect.runs[level] >= needed:
                 samples = suspect.samples[-suspect.runs[level] :]
                 if _costs_the_job(samples[-2 * needed :], suspect.usual_wall_ns, rules):
-                    _name(suspect, "persistent", samples)
+                    _name(suspect, Cause.PERSISTENT, samples)
                     return
         pauses = suspect.pauses
         if len(pauses) < _PAUSES_NEEDED or pauses[-1][0] != self.steps or not pace.step_ns:
@@ -178,7 +181,7 @@ class Stragglers(msgspec.Struct):
             -log_chance >= surprise
             and repeats * typical_ns >= rules.straggler_cost * span * pace.step_ns
         ):
-            _name(suspect, "intermittent", suspect.samples[-span:])
+            _name(suspect, Cause.INTERMITTENT, suspect.samples[-span:])
 
     def _is_cleared(self, suspect: _Suspect, rules: Rules) -> bool:
         if suspect.pattern is None:
@@ -187,26 +190,19 @@ class Stragglers(msgspec.Struct):
         hits = [sample.share >= bar for sample in suspect.samples[-2 * steps :]]
         if any(hits[-steps:]) and sum(hits) > 0.3 * len(hits):
             return False
-        if suspect.pattern == "persistent" or len(suspect.pauses) < 2:
+        if suspect.pattern == Cause.PERSISTENT or len(suspect.pauses) < 2:
             return True
         first, last = suspect.pauses[0][0], suspect.pauses[-1][0]
         return self.steps - last > max(4 * (last - first) / (len(suspect.pauses) - 1), steps)
 
-    def findings(self, ranks: dict[int, Rank]) -> Iterator[Finding]:
-        """One finding for each of the first few hosts, and one for all further ones."""
-        named = {
-            n: suspect for n, suspect in self.suspects.items() if suspect.pattern and n in ranks
-        }
-        apart = {suspect.host for suspect in named.values() if suspect.host}
+    def findings(self, context: Context) -> list[Finding]:
         by_host: dict[str, list[int]] = {}
-        for number, suspect in named.items():
-            if suspect.host is None:
-                if len(apart) < _HOSTS_APART:
-                    apart.add(ranks[number].node)
-                suspect.host = ranks[number].node if ranks[number].node in apart else ""
-            by_host.setdefault(suspect.host, []).append(number)
-        for host, numbers in by_host.items():
-            yield self._finding(host, sorted(numbers), ranks, len(by_host))
+        for number, suspect in self._named(context.ranks).items():
+            by_host.setdefault(suspect.host or "", []).append(number)
+        return [
+            self._finding(host, sorted(numbers), context.ranks, len(by_host))
+            for host, numbers in by_host.items()
+        ]
 
     def _finding(
         self, host: str, numbers: list[int], ranks: dict[int, Rank], sharers: int
@@ -215,22 +211,22 @@ class Stragglers(msgspec.Struct):
         worst = max(suspects.values(), key=lambda suspect: suspect.lost_ns)
         share = worst.lost_ns / max(worst.age_ns, 1)
         verb = agree(len(numbers), "is slow", "are slow")
-        if worst.pattern == "intermittent":
+        if worst.pattern == Cause.INTERMITTENT:
             verb = agree(len(numbers), "keeps pausing", "keep pausing")
         on_host = sum(rank.node == host for rank in ranks.values())
         whole_host = len(numbers) == on_host > 1
         evidence = [_describe(number, suspects[number]) for number in numbers[:4]]
         if whole_host:
             evidence.append(f"Every rank on {host} is slow, which points at the machine.")
-        if worst.usual_wall_ns and worst.pattern == "persistent":
+        if worst.usual_wall_ns and worst.pattern == Cause.PERSISTENT:
             now_ns = median_low(sample.wall_ns for sample in worst.samples[-10:])
             evidence.append(
                 f"A step takes {duration(now_ns)}, and took {duration(worst.usual_wall_ns)}."
             )
         return Finding(
-            slot=f"straggler/{host}",
-            kind="straggler",
-            cause=worst.pattern,
+            key=f"straggler/{host}",
+            kind=Kind.STRAGGLER,
+            cause=Cause(worst.pattern),
             severity="warning",
             culprits=numbers,
             age_ns=worst.age_ns,
@@ -239,6 +235,16 @@ class Stragglers(msgspec.Struct):
             evidence=evidence,
             advice=_advice(worst, whole_host),
         )
+
+
+def _assign_hosts(named: dict[int, _Suspect], ranks: dict[int, Rank]) -> None:
+    """Each of the first few hosts gets an incident of its own, and all further ones share one."""
+    apart = {suspect.host for suspect in named.values() if suspect.host}
+    for number, suspect in named.items():
+        if suspect.host is None:
+            if len(apart) < _HOSTS_APART:
+                apart.add(ranks[number].node)
+            suspect.host = ranks[number].node if ranks[number].node in apart else ""
 
 
 def _costs_the_job(samples: list[Sample], usual_wall_ns: int | None, rules: Rules) -> bool:
@@ -252,7 +258,7 @@ def _costs_the_job(samples: list[Sample], usual_wall_ns: int | None, rules: Rule
     return usual_wall_ns is None or wall_ns - usual_wall_ns >= enough_ns / 2
 
 
-def _name(suspect: _Suspect, pattern: str, samples: list[Sample]) -> None:
+def _name(suspect: _Suspect, pattern: Cause, samples: list[Sample]) -> None:
     suspect.pattern = pattern
     suspect.age_ns = sum(sample.wall_ns for sample in samples)
     suspect.lost_ns = sum(sample.lost_ns(suspect.usual_wall_ns) for sample in samples)
@@ -263,7 +269,7 @@ def _slow_samples(suspect: _Suspect) -> list[Sample]:
 
 
 def _describe(number: int, suspect: _Suspect) -> str:
-    if suspect.pattern == "intermittent" and len(pauses := suspect.pauses) > 1:
+    if suspect.pattern == Cause.INTERMITTENT and len(pauses := suspect.pauses) > 1:
         length_ns = median(length for _, length in pauses)
         every = (pauses[-1][0] - pauses[0][0]) / (len(pauses) - 1)
         return f"Rank {number} pauses for {duration(length_ns)} about every {every:.0f} steps."
@@ -280,7 +286,7 @@ def _advice(suspect: _Suspect, whole_host: bool) -> str:
     samples = _slow_samples(suspect)
     if 2 * sum(s.data_excess_ns for s in samples) > sum(s.excess_ns for s in samples):
         return "The extra time is in phase data: check this rank's loader, storage and CPU share."
-    if suspect.pattern == "intermittent":
+    if suspect.pattern == Cause.INTERMITTENT:
         return (
             "Look for garbage collection, logging or other work that only this rank does, and for "
             "other processes on its node."

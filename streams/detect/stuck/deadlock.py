@@ -3,8 +3,15 @@
 from collections import deque
 
 from rankwatch.incidents import Wait
+from rankwatch.lifecycle import Kind
 from rankwatch.ranks import name_ranks
-from rankwatch.streams.detect.base.finding import STALL, Finding, who
+from rankwatch.streams.detect.attempt.view import View
+from rankwatch.streams.detect.base.finding import (
+    NOT_MINE,
+    Answer,
+    Finding,
+    who,
+)
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.streams.detect.stuck.wait_graph import Call
 from rankwatch.units import duration, to_ns
@@ -15,15 +22,15 @@ _Edges = dict[Call, dict[Call, list[int]]]
 """For each call, the calls in which its missing members are blocked, and those members."""
 
 
-def find_deadlock(stall: Stall) -> Finding | None:
+def find_deadlock(view: View, stall: Stall | None) -> Answer:
     """No budget excuses a deadlock, so it is looked for in start-up and in any phase."""
     # With a root anywhere, an apparent circle may be calls that overlap while all wait for it.
-    if stall.graph.roots or stall.graph.full_calls:
-        return None
+    if stall is None or stall.graph.roots or stall.graph.full_calls:
+        return NOT_MINE
     edges = _edges(stall)
     circle = _tightest_circle(edges, stall)
     if not circle:
-        return None
+        return NOT_MINE
     following = circle[1:] + circle[:1]
     links = [(a, b, edges[a][b]) for a, b in zip(circle, following, strict=True)]
     culprits = sorted({number for _, _, held in links for number in held})
@@ -31,15 +38,14 @@ def find_deadlock(stall: Stall) -> Finding | None:
     fewest = min((held for _, _, held in links), key=len)
     odd = f" Look first at {name_ranks(fewest)}." if 3 * len(fewest) < len(culprits) else ""
     return Finding(
-        slot=STALL,
-        kind="deadlock",
+        kind=Kind.DEADLOCK,
         severity="critical",
         culprits=culprits,
         waiting=waiting,
         age_ns=stall.wait_ns,
         gpu_seconds_lost=stall.gpu_seconds_lost,
         summary=(
-            f"{who(culprits, stall.scene.ranks)} wait for each other in different calls; "
+            f"{who(culprits, stall.view.ranks)} wait for each other in different calls; "
             f"the job has stood still for {duration(stall.wait_ns)}.{odd}"
         ),
         evidence=[
@@ -58,19 +64,19 @@ def find_deadlock(stall: Stall) -> Finding | None:
 
 
 def _edges(stall: Stall) -> _Edges:
-    scene, graph = stall.scene, stall.graph
-    pace, rules = scene.attempt.pace, scene.rules
+    view, graph = stall.view, stall.graph
+    pace, rules = view.attempt.pace, view.rules
     usual_ns = pace.stall_ns(rules) if pace.started else to_ns(rules.stall_min_s)
     # A receive is often posted early, and in start-up the work before its send may take long.
     early_ns = usual_ns
-    if not pace.started and scene.proof_ns is None:
+    if not pace.started and view.proof_ns is None:
         early_ns = max(usual_ns, to_ns(rules.critical_after_s))
     edges: _Edges = {}
     for call in graph.calls:
         for number in call.missing:
             if graph.is_only_in_background(number):
                 continue
-            quiet_ns = scene.ranks[number].window.quiet_ns
+            quiet_ns = view.ranks[number].window.quiet_ns
             for other in graph.blocked.get(number, ()):
                 if other is not call and quiet_ns >= (usual_ns if other.collective else early_ns):
                     edges.setdefault(call, {}).setdefault(other, []).append(number)
@@ -82,7 +88,7 @@ def _tightest_circle(edges: _Edges, stall: Stall) -> list[Call]:
 
     Ranks that arrive later close further circles through the same fault, as its victims.
     """
-    ranks = stall.scene.ranks
+    ranks = stall.view.ranks
 
     def waited_ns(call: Call) -> int:
         return max(ranks[number].window.quiet_ns for number in call.waiters)

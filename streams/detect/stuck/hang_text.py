@@ -1,7 +1,8 @@
 """The words in which a hang explains itself."""
 
+from rankwatch.lifecycle import Cause
 from rankwatch.ranks import name_ranks
-from rankwatch.streams.detect.attempt.view import Scene, Sight
+from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import agree, name_hosts, who
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.stuck.stall import Stall
@@ -11,81 +12,85 @@ from rankwatch.units import counted, duration
 _RANKS_DESCRIBED = 4
 
 ADVICE = {
-    "never_entered": (
+    Cause.NEVER_ENTERED: (
         "Take a stack of the culprit (py-spy dump) to see where it is, then restart the job. "
         "The process is alive, so nothing here points at its node."
     ),
-    "unresponsive": (
+    Cause.UNRESPONSIVE: (
         "See whether the process was stopped, killed or is swapping, and read the node's kernel "
         "log for GPU errors. Drain the node if it has any, then restart the job."
     ),
-    "never_started": (
+    Cause.NEVER_STARTED: (
         "See why the pods of these ranks are not running: scheduling, an image pull, or a failure "
         "before the first trace line. If they do run, check that a producer reads their traces."
     ),
-    "never_finished": (
+    Cause.NEVER_FINISHED: (
         "Read the kernel log of the culprit's node for GPU and network errors. Drain the node if "
         "it has any, then restart the job."
     ),
-    "phase_overrun": (
+    Cause.PHASE_OVERRUN: (
         "Check the storage or service that the phase uses. If it rightly takes this long, raise "
         "phase_budget_s."
     ),
-    "opaque": (
+    Cause.OPAQUE: (
         "The missing ranks are in device work that hides its calls, such as a CUDA graph, or have "
         "lost a record. They may be victims too: take their stacks before blaming them."
     ),
-    "node_lost": "Check whether the node is up. If not, drain it and restart the job without it.",
-    "all_entered": (
+    Cause.NODE_LOST: (
+        "Check whether the node is up. If not, drain it and restart the job without it."
+    ),
+    Cause.ALL_ENTERED: (
         "The traces cannot tell which member is at fault. Check the network between the members' "
         "nodes and their kernel logs before draining any, then restart the job."
     ),
 }
 
 
-def summary(cause: str, culprits: list[int], calls: list[Call], stall: Stall, waiting: int) -> str:
-    ranks = stall.scene.ranks
+def summary(
+    cause: Cause, culprits: list[int], calls: list[Call], stall: Stall, waiting: int
+) -> str:
+    ranks = stall.view.ranks
     waited = (
         f"{counted(waiting, 'rank')} {agree(waiting, 'has', 'have')} waited "
         f"{duration(stall.wait_ns)}"
     )
-    if not stall.scene.wait_is_stated:
+    if not stall.view.wait_is_stated:
         waited = f"{counted(waiting, 'rank')} {agree(waiting, 'waits', 'wait')}"
     call = calls[0].label if calls else "the work that the others are in"
     if not culprits:
         if not calls:
             return f"The job has stalled, and the traces do not show on whom; {waited}."
-        if cause == "opaque":
+        if cause == Cause.OPAQUE:
             return f"{call} lacks {name_ranks(calls[0].missing)}, out of our sight; {waited}."
         if calls[0].finished:
             return f"Some members are left inside {call}, which others completed; {waited}."
         return f"Every member has entered {call}, and it does not finish; {waited}."
     subject = who(culprits, ranks)
-    if cause == "never_entered" and calls and not calls[0].collective:
+    if cause == Cause.NEVER_ENTERED and calls and not calls[0].collective:
         what = f"never answered {calls[0].op} #{calls[0].seq} of {name_ranks(calls[0].waiters)}"
-    elif cause == "phase_overrun" and (phase := ranks[culprits[0]].excuse):
+    elif cause == Cause.PHASE_OVERRUN and (phase := ranks[culprits[0]].excuse):
         what = f"overran phase {phase.name}"
     else:
         what = {
-            "unresponsive": "stopped responding",
-            "never_started": "never started",
-            "never_finished": f"never finished {call}",
-            "node_lost": "vanished with the node",
+            Cause.UNRESPONSIVE: "stopped responding",
+            Cause.NEVER_STARTED: "never started",
+            Cause.NEVER_FINISHED: f"never finished {call}",
+            Cause.NODE_LOST: "vanished with the node",
         }.get(cause, f"never entered {call}")
     return f"{subject} {what}; {waited}."
 
 
 def evidence(
-    cause: str, culprits: list[int], calls: list[Call], stall: Stall, threshold_ns: int
+    cause: Cause, culprits: list[int], calls: list[Call], stall: Stall, threshold_ns: int
 ) -> list[str]:
-    scene = stall.scene
-    if cause == "never_started":
+    view = stall.view
+    if cause == Cause.NEVER_STARTED:
         lines = [f"No trace of {name_ranks(culprits)} has been seen."]
-    elif cause == "node_lost":
-        silent_ns = scene.now_ns - max(scene.ranks[number].heard_ns for number in culprits)
-        hosts = name_hosts(scene.ranks[number].node for number in culprits)
+    elif cause == Cause.NODE_LOST:
+        silent_ns = view.now_ns - max(view.ranks[number].heard_ns for number in culprits)
+        hosts = name_hosts(view.ranks[number].node for number in culprits)
         lines = [f"Nothing has come from {hosts} for {duration(silent_ns)}; Kafka is healthy."]
-    elif cause == "never_finished":
+    elif cause == Cause.NEVER_FINISHED:
         lines = [
             f"{name_ranks(call.finished).capitalize()} completed {call.label} and went on, "
             f"without {name_ranks(call.waiters)}."
@@ -93,17 +98,17 @@ def evidence(
         ]
     elif culprits:
         described = culprits[:_RANKS_DESCRIBED]
-        lines = [line for n in described for line in (_whereabouts(n, stall), *stack(n, scene))]
+        lines = [line for n in described for line in (_whereabouts(n, stall), *stack(n, view))]
     else:
         lines = [
             f"{name_ranks(call.waiters).capitalize()}: inside {call.label}."
             for call in calls[:_RANKS_DESCRIBED]
         ]
-    idle = set(scene.seen[Sight.ALIVE]).difference(culprits, stall.waiters)
-    if culprits and (idle := {n for n in idle if scene.ranks[n].window.quiet_ns >= threshold_ns}):
+    idle = set(view.seen[Condition.ALIVE]).difference(culprits, stall.waiters)
+    if culprits and (idle := {n for n in idle if view.ranks[n].window.quiet_ns >= threshold_ns}):
         lines.append(f"Also outside any call, with nobody waiting for them: {name_ranks(idle)}.")
-    pace = scene.attempt.pace
-    if scene.proof_ns is not None:
+    pace = view.attempt.pace
+    if view.proof_ns is not None:
         lines.append("A timeout, or a dump of unfinished calls, proves the stall.")
     elif pace.started:
         lines.append(
@@ -115,28 +120,28 @@ def evidence(
     return lines
 
 
-def advice(cause: str, culprits: list[int], stall: Stall) -> str:
-    ranks = [stall.scene.ranks[number] for number in culprits if number in stall.scene.ranks]
-    if cause == "never_entered" and ranks and all(_device_is_stuck(rank) for rank in ranks):
-        return ADVICE["never_finished"]
-    if cause == "never_entered" and ranks and ranks[0].is_in_data:
+def advice(cause: Cause, culprits: list[int], stall: Stall) -> str:
+    ranks = [stall.view.ranks[number] for number in culprits if number in stall.view.ranks]
+    if cause == Cause.NEVER_ENTERED and ranks and all(_device_is_stuck(rank) for rank in ranks):
+        return ADVICE[Cause.NEVER_FINISHED]
+    if cause == Cause.NEVER_ENTERED and ranks and ranks[0].is_in_data:
         return (
             "Check the culprit's data loader: its storage, its workers, and whether its shard is "
             "shorter than the others'. Nothing here points at its node."
         )
-    if cause == "never_entered" and culprits and stack(culprits[0], stall.scene):
+    if cause == Cause.NEVER_ENTERED and culprits and stack(culprits[0], stall.view):
         return (
             "See what the culprit's line of code waits for, then restart the job. The process is "
             "alive, so nothing here points at its node."
         )
-    if cause == "never_entered" and stall.scene.proof_ns is not None:
+    if cause == Cause.NEVER_ENTERED and stall.view.proof_ns is not None:
         return "Read the culprit's own log from before the timeout. The other ranks only waited."
     return ADVICE[cause]
 
 
-def stack(number: int, scene: Scene) -> list[str]:
+def stack(number: int, view: View) -> list[str]:
     """Where in its code a rank is, if it has said so since it last moved."""
-    window = scene.ranks[number].window if number in scene.ranks else None
+    window = view.ranks[number].window if number in view.ranks else None
     notes = (
         [n for n in window.notes if n.kind == "stack" and n.ts >= window.progress_ns]
         if window
@@ -150,13 +155,13 @@ def _device_is_stuck(rank: Rank) -> bool:
 
 
 def _whereabouts(number: int, stall: Stall) -> str:
-    rank = stall.scene.ranks.get(number)
+    rank = stall.view.ranks.get(number)
     if rank is None:
         return f"Rank {number} is silent, while its peers report the call."
     window = rank.window
     if "history" in window.meta.gaps:
         return f"Rank {number} has no unfinished call."
-    if stall.scene.sight(number) is Sight.UNRESPONSIVE:
+    if stall.view.condition(number) is Condition.UNRESPONSIVE:
         where = f", inside {window.calls[0].begin.name}" if window.calls else ""
         ago = duration(window.now_ns - window.last_ns)
         return f"Rank {number}'s heartbeat stopped {ago} ago{where}."

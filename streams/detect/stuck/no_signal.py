@@ -1,32 +1,44 @@
 """No signal: rankwatch cannot see the job, or part of it. Our silence is never called a hang."""
 
+from collections import Counter
+
 from rankwatch.incidents import Severity
+from rankwatch.lifecycle import Cause, Kind
 from rankwatch.ranks import name_ranks
-from rankwatch.streams.detect.attempt.view import GONE, Scene, Sight
-from rankwatch.streams.detect.base.finding import Finding, agree, name_hosts
+from rankwatch.streams.detect.attempt.view import GONE, Condition, View
+from rankwatch.streams.detect.base.finding import (
+    NOT_MINE,
+    TOO_EARLY,
+    Answer,
+    Finding,
+    agree,
+    first_answer,
+    name_hosts,
+)
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.units import counted, duration, to_ns
 
-SIGNAL = "signal"
 _CHECK_PRODUCERS = "Check that `rankwatch tail` runs beside these ranks and can reach Kafka."
 
 
-def blind_stall(stall: Stall, hidden: list[int]) -> Finding | None:
+def blind_stall(stall: Stall, hidden: list[int]) -> Answer:
     """Ranks have stalled, and the waits end at ranks that we cannot see."""
-    scene = stall.scene
+    view = stall.view
     ours = any(
-        scene.sight(number) is Sight.BEHIND
-        or (scene.sight(number) is Sight.SILENT and not scene.is_really_silent(scene.ranks[number]))
+        view.condition(number) is Condition.BEHIND
+        or (
+            view.condition(number) is Condition.SILENT
+            and not view.is_really_silent(view.ranks[number])
+        )
         for number in hidden
     )
-    if ours and stall.wait_ns < to_ns(scene.rules.critical_after_s):
-        return None
+    if ours and stall.wait_ns < to_ns(view.rules.critical_after_s):
+        return TOO_EARLY
     count = len(stall.waiters)
-    reasons = {scene.ranks[n].window.off for n in hidden if n in scene.ranks} - {None, ""}
+    reasons = {view.ranks[n].window.off for n in hidden if n in view.ranks} - {None, ""}
     return Finding(
-        slot=SIGNAL,
-        kind="no_signal",
-        cause="stalled_unseen",
+        kind=Kind.NO_SIGNAL,
+        cause=Cause.STALLED_UNSEEN,
         severity="warning",
         waiting=sorted(stall.waiters),
         age_ns=stall.wait_ns,
@@ -44,43 +56,63 @@ def blind_stall(stall: Stall, hidden: list[int]) -> Finding | None:
     )
 
 
-def find_no_signal(scene: Scene) -> Finding | None:
-    silent, mute = scene.seen[Sight.SILENT], scene.seen[Sight.UNRESPONSIVE]
+def find_no_signal(view: View) -> Answer:
+    return first_answer(rule(view) for rule in (_tracing_is_off, _nothing_comes))
+
+
+def _tracing_is_off(view: View) -> Answer:
+    off = view.seen[Condition.OFF]
+    if not off or view.ending or view.any_in(Condition.ALIVE, Condition.BEHIND, Condition.SILENT):
+        return NOT_MINE
+    reasons = Counter(view.ranks[number].window.off or "no reason was given" for number in off)
+    ranks = counted(len(off), "rank")
+    return Finding(
+        kind=Kind.NO_SIGNAL,
+        cause=Cause.TRACING_OFF,
+        severity="warning",
+        age_ns=min(view.ranks[number].mute_ns for number in off),
+        summary=f"Tracing is off on {ranks}, and no other is seen: {reasons.most_common(1)[0][0]}",
+        evidence=[f"{counted(count, 'rank')}: {why}" for why, count in reasons.most_common(3)],
+        advice="The job may be fine, but is not watched. Remove the cause before its next start.",
+    )
+
+
+def _nothing_comes(view: View) -> Answer:
+    silent, mute = view.seen[Condition.SILENT], view.seen[Condition.UNRESPONSIVE]
     # In a replay, files that end are no evidence of anything.
-    if scene.signal is None or (not silent and not mute):
-        return None
-    ranks, rules = scene.ranks, scene.rules
-    visible = scene.seen[Sight.ALIVE] or scene.seen[Sight.BEHIND]
-    if (visible and not silent) or (not visible and any(scene.seen[sight] for sight in GONE)):
-        return None
-    ages = [scene.now_ns - ranks[number].heard_ns for number in silent]
+    if view.health is None or view.final or (not silent and not mute):
+        return NOT_MINE
+    ranks, rules = view.ranks, view.rules
+    visible = view.seen[Condition.ALIVE] or view.seen[Condition.BEHIND]
+    if (visible and not silent) or (not visible and view.any_in(*GONE)):
+        return NOT_MINE
+    ages = [view.now_ns - ranks[number].heard_ns for number in silent]
     ages += [ranks[number].window.now_ns - ranks[number].window.last_ns for number in mute]
     age_ns = min(ages[: len(silent)] if visible else ages)
     long = age_ns >= to_ns(rules.critical_after_s)
     hosts = name_hosts(ranks[number].node for number in silent or mute)
     severity: Severity
-    if not all(scene.is_really_silent(ranks[number]) for number in silent):
+    if not all(view.is_really_silent(ranks[number]) for number in silent):
         if not long:
-            return None
-        cause, severity = "pipeline", "warning"
+            return TOO_EARLY
+        cause, severity = Cause.PIPELINE, "warning"
         summary = f"rankwatch's own pipeline has been down or behind for {duration(age_ns)}."
         advice = "The job may be fine. Check Kafka and the workers."
     elif visible:
-        cause, severity = "partial", "warning" if long else "info"
+        cause, severity = Cause.PARTIAL, "warning" if long else "info"
         summary = f"Nothing has come from {hosts} for {duration(age_ns)}; the rest is still judged."
         advice = _CHECK_PRODUCERS
     elif age_ns < to_ns(rules.silence_s):
-        return None
+        return TOO_EARLY
     else:
-        cause, severity = "vanished", "critical" if long else "warning"
+        cause, severity = Cause.VANISHED, "critical" if long else "warning"
         summary = f"The whole job fell silent {duration(age_ns)} ago, with no exit and no goodbye."
         advice = "Check whether the job's nodes and processes are up."
     evidence = [f"No producer reports on {name_ranks(silent)}."] if silent else []
     if mute:
         evidence.append(f"The heartbeats of {name_ranks(mute)} have stopped.")
     return Finding(
-        slot=SIGNAL,
-        kind="no_signal",
+        kind=Kind.NO_SIGNAL,
         cause=cause,
         severity=severity,
         age_ns=age_ns,

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from rankwatch.streams.detect.attempt.view import Scene, Sight
+from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.stuck.wait_graph import WaitGraph
-from rankwatch.units import SECOND
+from rankwatch.units import SECOND, to_ns
 
 
 @dataclass(slots=True)
 class Stall:
-    scene: Scene
+    view: View
     graph: WaitGraph
     waiters: list[int]
     """The live ranks that are in a call or an opaque span, however briefly."""
@@ -21,20 +21,26 @@ class Stall:
 
     @property
     def gpu_seconds_lost(self) -> float:
-        return self.scene.attempt.size * self.wait_ns / SECOND if self.scene.wait_is_stated else 0
+        return self.view.attempt.size * self.wait_ns / SECOND if self.view.wait_is_stated else 0
 
 
-def find_stall(scene: Scene, at_least_ns: int) -> Stall | None:
-    """None unless some live rank has been in one call for `at_least_ns`."""
-    if scene.longest_quiet_ns < at_least_ns:
+def find_stall(view: View) -> Stall | None:
+    """None unless some live rank has been in one call for the stall threshold.
+
+    In start-up the shortest threshold counts, since no budget excuses a deadlock.
+    """
+    at_least_ns = to_ns(view.rules.stall_min_s)
+    if view.longest_quiet_ns < at_least_ns or "calls" in view.attempt.gaps:
         return None
-    ranks = scene.ranks
-    waiters = [n for n in scene.seen[Sight.ALIVE] if ranks[n].window.calls or ranks[n].opaque]
+    if view.attempt.pace.started:
+        at_least_ns = view.stall_ns()
+    ranks = view.ranks
+    waiters = [n for n in view.seen[Condition.ALIVE] if ranks[n].window.calls or ranks[n].opaque]
     stalled = [number for number in waiters if ranks[number].window.quiet_ns >= at_least_ns]
     if not stalled:
         return None
     # Longest wait first, so that a root is reported with the call that it missed first.
-    graph = WaitGraph(scene, sorted(stalled, key=lambda number: -ranks[number].window.quiet_ns))
+    graph = WaitGraph(view, sorted(stalled, key=lambda number: -ranks[number].window.quiet_ns))
     waiters = [number for number in waiters if graph.position(number) or ranks[number].opaque]
     wait_ns = max((ranks[number].window.quiet_ns for number in waiters), default=0)
-    return Stall(scene, graph, waiters, wait_ns) if wait_ns >= at_least_ns else None
+    return Stall(view, graph, waiters, wait_ns) if wait_ns >= at_least_ns else None

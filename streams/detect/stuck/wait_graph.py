@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankwatch.incidents import Wait
-from rankwatch.streams.detect.attempt.view import Scene, Sight
+from rankwatch.streams.detect.attempt.view import UNOBSERVED, Condition, View
 from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 _MAX_CALLS_PER_GROUP = 16
@@ -16,7 +16,8 @@ _MAX_CHAIN = 12
 _SAMPLE, _LARGE_SAMPLE = 8, 256
 _FEW_LANES = 8
 """So many are searched faster than they are indexed."""
-_OPAQUE_TO_US = frozenset({Sight.SILENT, Sight.BEHIND, Sight.OFF, Sight.ABSENT})
+_CANNOT_WAIT = frozenset({*UNOBSERVED, Condition.UNRESPONSIVE, Condition.VANISHED})
+"""The open calls of such a rank are out of date, so the waits are not followed through it."""
 
 _Key = tuple[str, int, int, int]
 """A group's digest and a sequence number, with the sender and receiver or twice -1."""
@@ -50,8 +51,8 @@ class Call:
 class WaitGraph:
     """All that the ranks in `starts` wait for, directly or through others."""
 
-    def __init__(self, scene: Scene, starts: Iterable[int]) -> None:
-        self._scene = scene
+    def __init__(self, view: View, starts: Iterable[int]) -> None:
+        self._scene = view
         self._lanes: dict[int, dict[tuple[str, str, int | None], Lane]] = {}
         self._positions: dict[int, list[OpenCall]] = {}
         self._per_group: dict[str, int] = {}
@@ -214,16 +215,15 @@ class WaitGraph:
         absent = set(call.missing)
         finished = set(call.finished)
         for member in call.members:
-            sight = self._scene.sight(member)
+            condition = self._scene.condition(member)
             if member in absent:
-                opaque = sight in _OPAQUE_TO_US or sight is Sight.UNRESPONSIVE
-                if opaque or not self.position(member):
+                if condition in _CANNOT_WAIT or not self.position(member):
                     # A collective says more about where the rank should be than a send does.
                     if call.collective > self.roots.setdefault(member, call).collective:
                         self.roots[member] = call
                 else:
                     self._enter(member)
-            elif member not in finished and sight is Sight.ALIVE:
+            elif member not in finished and condition is Condition.ALIVE:
                 self._enter(member)
 
 

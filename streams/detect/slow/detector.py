@@ -1,0 +1,42 @@
+"""The interface of the detectors of pace, which judge a job that runs by its finished steps."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from rankwatch.lifecycle import Kind
+from rankwatch.rules import Rules
+from rankwatch.streams.detect.base.finding import Finding
+from rankwatch.streams.detect.base.groups import Groups
+from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.slow.pace import Pace
+from rankwatch.streams.detect.slow.steps import Step
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The attempt that a step belongs to."""
+
+    ranks: dict[int, Rank]
+    world: int
+    groups: Groups
+    pace: Pace
+    rules: Rules
+
+
+class PaceDetector(msgspec.Struct):
+    """Its fields are its memory, and go into snapshots. It runs as a field of `Attempt`."""
+
+    @property
+    def kind(self) -> Kind:
+        """It is not shown the steps of a source that cannot show this kind."""
+        raise NotImplementedError
+
+    def observe(self, step: Step, context: Context) -> None:
+        """Take in one ordinary step: after start-up, and without a checkpoint or the like."""
+        raise NotImplementedError
+
+    def findings(self, context: Context) -> list[Finding]:
+        """All that is wrong now, without changing anything. An incident of this detector that is
+        left out has recovered, so an empty list means healthy."""
+        raise NotImplementedError

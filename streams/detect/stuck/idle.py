@@ -1,0 +1,59 @@
+"""Hangs in which nobody is in a call, and yet nobody moves."""
+
+from rankwatch.lifecycle import Cause, Kind
+from rankwatch.ranks import name_ranks
+from rankwatch.streams.detect.attempt.view import GONE, Condition, View
+from rankwatch.streams.detect.base.finding import NOT_MINE, Answer, Finding, who
+from rankwatch.streams.detect.stuck import hang_text
+from rankwatch.streams.detect.stuck.stall import Stall
+from rankwatch.units import SECOND, counted, duration, to_ns
+
+
+def find_idle(view: View, stall: Stall | None) -> Answer:
+    if (
+        stall
+        or "calls" in view.attempt.gaps
+        or view.longest_quiet_ns < to_ns(view.rules.stall_min_s)
+    ):
+        return NOT_MINE
+    threshold_ns = view.stall_ns()
+    alive = [view.ranks[number] for number in view.seen[Condition.ALIVE]]
+    if view.longest_quiet_ns < threshold_ns or view.any_in(*GONE):
+        return NOT_MINE
+    # Without heartbeats this looks the same as a job that has ended and left no exit record.
+    if not alive or not all(rank.window.heartbeat_ns for rank in alive):
+        return NOT_MINE
+    quiet_ns = min(rank.window.quiet_ns for rank in alive)
+    phases = {rank.phase.name if rank.phase else None for rank in alive}
+    rules = view.rules
+    if not view.attempt.pace.started:
+        budget_ns = threshold_ns
+    elif any(rank.excuse for rank in alive):
+        budget_ns = to_ns(rules.phase_budget_s)
+    else:
+        budget_ns = threshold_ns if phases == {"data"} else to_ns(rules.stall_max_s)
+    if quiet_ns < budget_ns or len(alive) < len(view.ranks):
+        return NOT_MINE
+    absent = [number for number in range(view.attempt.size) if number not in view.ranks]
+    phase = phases.pop() if len(phases) == 1 else None
+    where = f"in phase {phase}" if phase else "outside any call"
+    finding = Finding(
+        kind=Kind.HANG,
+        cause=Cause.PHASE_OVERRUN,
+        severity="warning",
+        waiting=sorted(view.ranks),
+        age_ns=quiet_ns,
+        gpu_seconds_lost=view.attempt.size * quiet_ns / SECOND,
+        summary=f"Every rank has been {where} for {duration(quiet_ns)}; none stands out.",
+        evidence=["All ranks are alive, and none waits for another."],
+        advice="Look at what the ranks share: storage, the data service, or the rendezvous.",
+    )
+    if absent and not any(rank.calls_done for rank in alive):
+        finding.cause, finding.culprits = Cause.NEVER_STARTED, absent
+        finding.summary = (
+            f"{who(absent, view.ranks)} never started; "
+            f"{counted(len(alive), 'rank')} waited {duration(quiet_ns)} {where}."
+        )
+        finding.evidence = [f"No trace of {name_ranks(absent)} has been seen."]
+        finding.advice = hang_text.ADVICE[Cause.NEVER_STARTED]
+    return finding
