@@ -12,13 +12,14 @@ from redis.asyncio import Redis
 from rankwatch.cli import config, output
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.errors import RankwatchError, ServiceError
+from rankwatch.lifecycle import ENDED_STATES
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.redis.brief import Brief
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.layout import DeliveryError
-from rankwatch.sinks.redis.queries import ENDED_STATES, STALE_AFTER_NS, Culprit, JobPage, Queries
+from rankwatch.sinks.redis.queries import STALE_AFTER_NS, Culprit, JobPage, Queries
 from rankwatch.sinks.redis.silences import Silence, Silences
 from rankwatch.status import JobStatus, RankStatus
 from rankwatch.units import counted, duration

@@ -21,12 +21,13 @@ from redis.asyncio import Redis
 
 from rankwatch.errors import FormatError, RankwatchError, ServiceError
 from rankwatch.incidents import Change
+from rankwatch.lifecycle import ENDED_STATES, State
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import service_errors
 from rankwatch.sinks.redis.incident_map import IncidentMap
 from rankwatch.sinks.redis.orphans import unwatched
-from rankwatch.sinks.redis.queries import ENDED_STATES, Queries
+from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.status import JobReport
 
@@ -186,7 +187,7 @@ class Handover:
             return
         status.incidents = [unwatched(i, at_ns) if i.is_open else i for i in status.incidents]
         if status.state not in ENDED_STATES:
-            status.state, status.summary = "no_signal", _UNWATCHED_JOB
+            status.state, status.summary = State.NO_SIGNAL.value, _UNWATCHED_JOB
             for rank in ranks.items:
                 if rank.state not in ("exited", "failed"):
                     rank.state, rank.doing = "unobserved", ""

@@ -8,17 +8,19 @@ from redis.asyncio import Redis
 
 from rankwatch.errors import FormatError
 from rankwatch.incidents import Incident
+from rankwatch.lifecycle import Outcome
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import service_errors
-
-UNWATCHED = "unwatched"
-"""The outcome of an incident whose end rankwatch did not see."""
+from rankwatch.units import SECOND
 
 _RECENT_PER_HOST = 32
+_SAME_START_NS = 10 * SECOND
+"""A fault that is read again is dated by its records, and was first dated by their arrival."""
 
 
 def unwatched(incident: Incident, now_ns: int) -> Incident:
-    return replace(incident, resolved_ns=max(now_ns, incident.detected_ns), outcome=UNWATCHED)
+    at_ns = max(now_ns, incident.detected_ns)
+    return replace(incident, resolved_ns=at_ns, outcome=Outcome.UNWATCHED.value)
 
 
 class Orphans:
@@ -70,6 +72,8 @@ class Orphans:
 
 
 def _is_one_fault(earlier: Incident, later: Incident) -> bool:
+    if abs(earlier.started_ns - later.started_ns) < _SAME_START_NS and earlier.kind == later.kind:
+        return True
     if earlier.resolved_ns is None or earlier.resolved_ns >= later.started_ns:
         return later.resolved_ns is None or later.resolved_ns >= earlier.started_ns
-    return earlier.outcome == UNWATCHED and earlier.kind == later.kind
+    return earlier.outcome == Outcome.UNWATCHED and earlier.kind == later.kind

@@ -19,7 +19,6 @@ from rankwatch.units import SECOND
 
 T = TypeVar("T")
 
-ENDED_STATES = ("failed", "stopped", "finished")
 STALE_AFTER_NS = 60 * SECOND
 """With every worker dead, Redis goes on saying `running`. Only the age of a job tells."""
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Change, Incident
+from rankwatch.lifecycle import Outcome
 from rankwatch.ranks import format_ranks, name_ranks
 from rankwatch.sinks.delivery.wording import gpu_time, listed
-from rankwatch.sinks.redis.orphans import UNWATCHED
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
 from rankwatch.units import counted, duration
@@ -98,7 +98,7 @@ def _whole(incident: Incident, event: str, public_url: str | None, mention: str)
 def _standing(change: Change) -> str:
     if change.event != "resolve":
         return change.incident.severity
-    return _UNWATCHED_LEAD.lower() if change.incident.outcome == UNWATCHED else "resolved"
+    return _UNWATCHED_LEAD.lower() if change.incident.outcome == Outcome.UNWATCHED else "resolved"
 
 
 def _is_urgent(change: Change) -> bool:
@@ -124,7 +124,7 @@ def _text(title: str, lead: str) -> str:
 def _title(incident: Incident, lead: str | None) -> str:
     kind = incident.kind.replace("_", " ")
     mark = "✅" if lead == _LEADS["resolve"] else _MARKS.get(incident.severity, "🔵")
-    if incident.outcome == UNWATCHED:
+    if incident.outcome == Outcome.UNWATCHED:
         mark, lead = "⚪", _UNWATCHED_LEAD
     verdict = f"{lead}: {kind}" if lead else kind.capitalize()
     ranks = name_ranks(incident.culprits) if incident.culprits else ""
@@ -134,7 +134,7 @@ def _title(incident: Incident, lead: str | None) -> str:
 
 
 def _ending(incident: Incident) -> str:
-    if incident.outcome == UNWATCHED:
+    if incident.outcome == Outcome.UNWATCHED:
         return "rankwatch stopped watching while this was open. The job may still be in trouble."
     ending = _OUTCOMES.get(incident.outcome or "", "The incident ended")
     if incident.resolved_ns is None or incident.resolved_ns <= incident.started_ns:

@@ -11,8 +11,9 @@ from urllib.parse import parse_qs
 from slack_sdk.signature import SignatureVerifier
 
 from rankwatch.errors import RankwatchError
+from rankwatch.lifecycle import ENDED_STATES
 from rankwatch.settings import Settings
-from rankwatch.sinks.redis.queries import ENDED_STATES, STALE_AFTER_NS, Queries
+from rankwatch.sinks.redis.queries import STALE_AFTER_NS, Queries
 from rankwatch.sinks.slack import blocks, message
 from rankwatch.sinks.slack.blocks import Block, Payload
 from rankwatch.status import STATUS_VERSION, JobStatus
