@@ -15,10 +15,17 @@ DEFAULT_JOB = "default"
 _UNEXPANDED = re.compile(r"\$\(.*\)")
 _RANDOM = r"[bcdfghjklmnpqrstvwxz2456789]{5}"  # What Kubernetes appends to a generated name.
 _ROLE = r"(?:master|worker|launcher|chief|trainer|node|task|default\d+)"
+_RAY_GROUP = r"(?:[a-z0-9]+-group|[a-z0-9]*group|[cg]pu|(?:[cg]pu-)?workers?)"
 _POD_NAMES = (
+    # KubeRay. Nothing marks where the cluster's name ends and the worker group's begins, so this
+    # knows a RayJob's cluster by its random suffix, and otherwise the usual names of groups.
+    re.compile(rf"(.+)-head(?:-{_RANDOM})?"),
+    re.compile(rf"(.+-{_RANDOM})-.+-worker-{_RANDOM}"),
+    re.compile(rf"(.+?)-(?:{_RAY_GROUP}-worker|worker-{_RAY_GROUP})-{_RANDOM}"),
     re.compile(rf"(.+)-{_ROLE}-\d+"),  # PyTorchJob, Volcano, MPIJob's workers
     re.compile(rf"(.+)-[a-z][a-z0-9]*-\d+-\d+-{_RANDOM}"),  # JobSet, Trainer
     re.compile(rf"(.+)-(?:\d+|launcher)-{_RANDOM}"),  # Indexed Job, MPIJob's launcher
+    re.compile(r"(.+)-0-[1-9]\d*"),  # The workers of a LeaderWorkerSet's first leader, NAME-0
     re.compile(rf"(.+)-(?:\d+|{_RANDOM})"),  # StatefulSet, Job
 )
 
@@ -62,7 +69,9 @@ def identity_of(settings: Settings, environ: Mapping[str, str]) -> Identity:
     in_slurm = bool(environ.get("SLURM_JOB_ID"))
     node = _given(settings.node) or (environ.get("SLURMD_NODENAME") if in_slurm else None)
     origin = Origin(node or None, _given(settings.pod), _given(settings.namespace))
-    label = next(filter(None, map(_given, (settings.job_labels or "").split(","))), None)
+    labels = map(_given, (settings.job_labels or "").split(","))
+    # A pod that is in no LeaderWorkerSet has "-" for the set's name and its group's index.
+    label = next((label for label in labels if label and label != "-"), None)
     fixed_job = settings.job or (_qualified(label, origin) if label else None)
     if not in_slurm:
         return Identity(origin, fixed_job)

@@ -88,7 +88,7 @@ def command(
                     f"request {cpu} of CPU and {memory} more than all its containers"
                 )
                 continue
-            for warning in inject(spec, pod.metadata("annotations"), sidecar):
+            for warning in inject(spec, pod.metadata("annotations"), sidecar, pod.for_ray):
                 note(f"{where}: {warning}")
             # The chart's NetworkPolicy selects it. Its admission policy adds no second sidecar.
             if not pod.label(LABEL, "true"):

@@ -43,8 +43,15 @@ _JOB_FIELDS = {
     "JOB_OF_KUBEFLOW": "metadata.labels['training.kubeflow.org/job-name']",
     "JOB_OF_JOBSET": "metadata.labels['jobset.sigs.k8s.io/jobset-name']",
     "JOB_OF_VOLCANO": "metadata.labels['volcano.sh/job-name']",
+    "JOB_OF_RAY": "metadata.labels['ray.io/cluster']",
     "JOB_OF_BATCH": "metadata.labels['batch.kubernetes.io/job-name']",
 }
+# Each group of a LeaderWorkerSet is a job of its own, and is named as its leader pod is.
+_GROUP_FIELDS = {
+    "SET_OF_LWS": "metadata.labels['leaderworkerset.sigs.k8s.io/name']",
+    "GROUP_OF_LWS": "metadata.labels['leaderworkerset.sigs.k8s.io/group-index']",
+}
+_JOB_LABELS = ",".join([*(f"$({name})" for name in _JOB_FIELDS), "$(SET_OF_LWS)-$(GROUP_OF_LWS)"])
 # The variable, its key in the Secret, and the setting that calls for it.
 _SECRET_KEYS = (
     ("RANKWATCH_KAFKA_USERNAME", "username", "RANKWATCH_KAFKA_SASL"),
@@ -107,12 +114,12 @@ def amount(quantity: object) -> Decimal:
     return Decimal(found[1]) * _UNITS[found[2]]
 
 
-def inject(spec: Node, annotations: Node, sidecar: Sidecar) -> list[str]:
-    """Changes a pod's spec in place, and returns warnings."""
+def inject(spec: Node, annotations: Node, sidecar: Sidecar, for_ray: bool = False) -> list[str]:
+    """Changes a pod's spec in place, and returns warnings. `for_ray` marks KubeRay's templates."""
     trainer = _trainer(spec, annotations)
     # As the trainer's user, the sidecar can read its files whatever their mode.
     uid = _user(trainer) or _user(spec) or _DEFAULT_UID
-    warnings = _hand_over_capture(trainer, annotations)
+    warnings = _hand_over_capture(trainer, annotations, for_ray)
     _set(trainer, "RANKWATCH_TRACE_DIR", _TRACES)
     if _position(trainer, "RANKWATCH_TRACE_MAX_MB") is None:
         megabytes = max(1, sidecar.volume_bytes // 2**20 // _SHARES_OF_VOLUME)
@@ -162,7 +169,7 @@ def _user(holder: Node) -> Any:
     return mapping(holder, "securityContext").get("runAsUser")
 
 
-def _hand_over_capture(trainer: Node, annotations: Node) -> list[str]:
+def _hand_over_capture(trainer: Node, annotations: Node, for_ray: bool) -> list[str]:
     """Puts the capture first on PYTHONPATH, and keeps what was there."""
     at = _position(trainer, "PYTHONPATH")
     if at is not None and (source := trainer["env"][at].get("valueFrom")):
@@ -172,7 +179,7 @@ def _hand_over_capture(trainer: Node, annotations: Node) -> list[str]:
         _set(trainer, "PYTHONPATH", _before(trainer["env"][at].get("value")))
     elif PYTHONPATH in annotations:
         _set(trainer, "PYTHONPATH", _before(annotations[PYTHONPATH]))
-    elif obstacle := _obstacle_to_shell(trainer):
+    elif obstacle := _obstacle_to_shell(trainer, for_ray):
         _set(trainer, "PYTHONPATH", _before("$(PYTHONPATH)" if trainer.get("envFrom") else ""))
         return [
             f"container {trainer.get('name')} has {obstacle}, so a PYTHONPATH that its image sets "
@@ -184,9 +191,11 @@ def _hand_over_capture(trainer: Node, annotations: Node) -> list[str]:
     return []
 
 
-def _obstacle_to_shell(trainer: Node) -> str | None:
+def _obstacle_to_shell(trainer: Node, for_ray: bool) -> str | None:
     if not _items(trainer, "command", object):
         return "no command"
+    if for_ray:  # It joins the command's words with spaces, which would break up the shell's.
+        return "a command that KubeRay rewrites"
     for item in _items(trainer, "env"):
         if not _SHELL_NAME.fullmatch(name := str(item.get("name"))):
             return f"the variable {name!r}, which a shell may drop"
@@ -206,9 +215,9 @@ def _installer(sidecar: Sidecar, uid: int) -> Node:
 
 def _tailer(sidecar: Sidecar, uid: int) -> Node:
     env: list[Node] = [{"name": name, "value": value} for name, value in sidecar.settings.items()]
-    for name, path in (_POD_FIELDS | _JOB_FIELDS).items():
+    for name, path in (_POD_FIELDS | _JOB_FIELDS | _GROUP_FIELDS).items():
         env.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
-    env.append({"name": "RANKWATCH_JOB_LABELS", "value": ",".join(f"$({n})" for n in _JOB_FIELDS)})
+    env.append({"name": "RANKWATCH_JOB_LABELS", "value": _JOB_LABELS})
     for name, key, setting in _SECRET_KEYS:
         if sidecar.secret and setting in sidecar.settings:
             reference = {"name": sidecar.secret, "key": key, "optional": True}

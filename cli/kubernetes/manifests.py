@@ -25,6 +25,7 @@ _PREAMBLE = re.compile(r"(?:---[ \t]*(?:#.*)?\n)?(?:[ \t]*(?:#.*)?\n)*")
 _FIRST_LIST = re.compile(r"^( *)\w+:[ \t]*\n( *)- ", re.MULTILINE)
 # These hold fragments of a pod that is defined elsewhere.
 _NOT_PODS = {"status", "podTemplateOverrides", "podSpecOverrides", "runtimePatches"}
+_RAY_GROUPS = {"headGroupSpec", "workerGroupSpecs"}
 # Kubernetes reads YAML 1.1, where these and some words with digits first are not strings.
 _AMBIGUOUS = re.compile(r"(?i)(y|n|yes|no|on|off|true|false|[-+.]?\d.*)")
 
@@ -36,6 +37,8 @@ class Pod:
     holder: CommentedMap
     key: str
     line: int
+    for_ray: bool
+    """It is the template of a KubeRay head or worker group."""
 
     def metadata(self, key: str) -> Node:
         return mapping(mapping(self.holder, "metadata"), key) if self.key == "spec" else {}
@@ -97,7 +100,7 @@ class Document:
         self._yaml.dump(self._root, out)
         return self._preamble + out.getvalue()
 
-    def _find(self, node: Any, seen: set[int]) -> Iterator[Pod]:
+    def _find(self, node: Any, seen: set[int], for_ray: bool = False) -> Iterator[Pod]:
         self._visits += 1
         if self._visits > _MAX_NODES:
             raise InputError(
@@ -106,17 +109,17 @@ class Document:
             )
         if isinstance(node, list):
             for item in node:
-                yield from self._find(item, seen)
+                yield from self._find(item, seen, for_ray)
         elif isinstance(node, CommentedMap):
             for key, value in node.items():
                 if key in _NOT_PODS:
                     continue
-                inner = list(self._find(value, seen))
+                inner = list(self._find(value, seen, for_ray or key in _RAY_GROUPS))
                 if not _is_pod_spec(value):
                     yield from inner
                 elif id(node) not in seen:
                     seen.add(id(node))
-                    yield Pod(node, key, self._first_line + node.lc.line)
+                    yield Pod(node, key, self._first_line + node.lc.line, for_ray)
 
 
 def parse(data: bytes, source: str) -> list[Document]:

@@ -24,6 +24,7 @@ from tests.support.pods import (
 )
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "kubernetes"
+LWS = "leaderworkerset.sigs.k8s.io"
 OURS = ["rankwatch-install", "rankwatch"]
 SHOW_PATH = [sys.executable, "-c", "import os; print(os.environ['PYTHONPATH'])"]
 JOB = """\
@@ -208,6 +209,8 @@ BATCH = {"batch.kubernetes.io/job-name": "llama-workers-0"}
         (BATCH | {"jobset.sigs.k8s.io/jobset-name": "llama"}, {}, "llama"),
         (BATCH | {"rankwatch.io/job": "mine"}, {}, "mine"),
         (BATCH | {"rankwatch.io/job": "mine"}, {"rankwatch.io/job": "run 7"}, "run 7"),
+        ({"ray.io/cluster": "tune-b4x9z"}, {}, "tune-b4x9z"),
+        ({f"{LWS}/name": "vllm", f"{LWS}/group-index": "1"}, {}, "vllm-1"),
     ],
 )
 def test_the_sidecar_learns_its_job(labels, annotations, job):
@@ -215,6 +218,14 @@ def test_the_sidecar_learns_its_job(labels, annotations, job):
     result["metadata"]["namespace"] = "research"
     env = environment(result, result["spec"]["initContainers"][1])
     assert identity_of(resolve({}, env, None), env).job() == f"research/{job}"
+
+
+def test_a_command_that_kuberay_rewrites_gets_no_shell():
+    template = {"spec": {"containers": [{"name": "ray", "command": ["./prepare.sh"]}]}}
+    cluster = injected({"spec": {"workerGroupSpecs": [{"template": template}]}})
+    [ray] = cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    assert ray["command"] == ["./prepare.sh"]
+    assert {"name": "PYTHONPATH", "value": "/rankwatch/capture"} in ray["env"]
 
 
 def test_credentials_stay_out_of_the_manifest(monkeypatch):

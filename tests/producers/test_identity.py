@@ -14,6 +14,8 @@ POD = {"pod": "llama-worker-3", "namespace": "ml"}
         ({**POD, "job": "mine", "job_labels": "label"}, "traced", "mine"),
         ({**POD, "job_labels": ",$(A), label ,other"}, "traced", "ml/label"),
         ({**POD, "job_labels": "$(A),,"}, "traced", "ml/traced"),
+        ({**POD, "job_labels": ",,-"}, "traced", "ml/traced"),
+        ({**POD, "job_labels": ",,vllm-1"}, "traced", "ml/vllm-1"),
         (POD, "ml/traced", "ml/traced"),
         (POD, None, "ml/llama"),
         ({}, "traced", "traced"),
@@ -35,11 +37,26 @@ def test_the_job_comes_from_the_strongest_source(settings, traced, job):
         "llama-70b-launcher-x7k2p",
         "llama-70b-x7k2p",
         "llama-70b-2",
+        "llama-70b-0",
+        "llama-70b-0-3",
+        "llama-70b-head-x7k2p",
+        "llama-70b-workergroup-worker-x7k2p",
+        "llama-70b-small-group-worker-x7k2p",
+        "llama-70b-worker-gpu-group-x7k2p",
         "llama-70b",
     ],
 )
 def test_pods_of_each_launcher_give_their_job(pod):
     assert job_of_pod(pod) == "llama-70b"
+
+
+def test_the_pods_of_a_rayjob_give_its_cluster_whatever_their_group_is_called():
+    pods = ("tune-b4x9z-head-x7k2p", "tune-b4x9z-h100-spot-worker-bq9zt")
+    assert set(map(job_of_pod, pods)) == {"tune-b4x9z"}
+
+
+def test_statefulsets_that_differ_in_a_number_stay_apart():
+    assert [job_of_pod("run-1-3"), job_of_pod("run-2-3")] == ["run-1", "run-2"]
 
 
 def test_under_slurm_nameless_traces_meet_those_of_the_capture():

@@ -65,13 +65,16 @@ tailer:
       (list "JOB_OF_KUBEFLOW" "metadata.labels['training.kubeflow.org/job-name']")
       (list "JOB_OF_JOBSET" "metadata.labels['jobset.sigs.k8s.io/jobset-name']")
       (list "JOB_OF_VOLCANO" "metadata.labels['volcano.sh/job-name']")
+      (list "JOB_OF_RAY" "metadata.labels['ray.io/cluster']")
       (list "JOB_OF_BATCH" "metadata.labels['batch.kubernetes.io/job-name']")
+      (list "SET_OF_LWS" "metadata.labels['leaderworkerset.sigs.k8s.io/name']")
+      (list "GROUP_OF_LWS" "metadata.labels['leaderworkerset.sigs.k8s.io/group-index']")
     }}
     - {name: {{ first . }}, valueFrom: {fieldRef: {fieldPath: {{ last . | quote }}}}}
     {{- end }}
     # The first that is set wins. A JobSet's pods also carry the name of one of its Jobs.
     - name: RANKWATCH_JOB_LABELS
-      value: $(JOB_BY_ANNOTATION),$(JOB_BY_LABEL),$(JOB_OF_KUBEFLOW),$(JOB_OF_JOBSET),$(JOB_OF_VOLCANO),$(JOB_OF_BATCH)
+      value: $(JOB_BY_ANNOTATION),$(JOB_BY_LABEL),$(JOB_OF_KUBEFLOW),$(JOB_OF_JOBSET),$(JOB_OF_VOLCANO),$(JOB_OF_RAY),$(JOB_OF_BATCH),$(SET_OF_LWS)-$(GROUP_OF_LWS)
     {{- if .Values.kafka.saslMechanism }}
     {{- include "rankwatch.secretEnv" (list "kafka_username" $sidecar.existingSecret "username" true) | indent 4 }}
     {{- include "rankwatch.secretEnv" (list "kafka_password" $sidecar.existingSecret "password" true) | indent 4 }}
