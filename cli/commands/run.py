@@ -1,14 +1,20 @@
 """`rankwatch run`: runs a PyTorch job with the capture switched on."""
 
+import contextlib
 import logging
 import os
 import signal
+import uuid
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
+from rankwatch.cli.supervise import no_ranks, processes
+from rankwatch.cli.supervise.supervisor import supervise
+from rankwatch.cli.supervise.traces import Run, folder_time
 from rankwatch.errors import RankwatchError
 from rankwatch.producers.capture import install
 
@@ -25,6 +31,7 @@ log = logging.getLogger(__name__)
     default="rankwatch-traces",
     help="Where the traces go [RANKWATCH_TRACE_DIR, else rankwatch-traces].",
 )
+@click.option("--watch", is_flag=True, help="Also judge the job, print verdicts and send alerts.")
 @click.option("--job", metavar="NAME", help="The job's name [RANKWATCH_JOB].")
 @click.option(
     "--install",
@@ -32,10 +39,12 @@ log = logging.getLogger(__name__)
     metavar="DIR",
     help="Only copy the capture into DIR, and print the entry for PYTHONPATH.",
 )
-def command(words: tuple[str, ...], folder: str, job: str | None, target: str | None) -> None:
+def command(
+    words: tuple[str, ...], folder: str, watch: bool, job: str | None, target: str | None
+) -> None:
     """Run an unmodified PyTorch job so that each rank writes a trace.
 
-    For example: rankwatch run -- torchrun --nproc-per-node 8 train.py
+    For example: rankwatch run --watch -- torchrun --nproc-per-node 8 train.py
     """
     if bool(words) == (target is not None):
         raise RankwatchError(
@@ -50,15 +59,25 @@ def command(words: tuple[str, ...], folder: str, job: str | None, target: str | 
     env = dict(os.environ)
     try:
         entry = _install(Path(folder, ".capture"))
+        started = folder_time(Path(folder))
     except OSError as error:
         log.warning("tracing is off, and the job runs without it: %s", _why(error, folder))
-    else:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (entry, env.get("PYTHONPATH"))))
-        env["RANKWATCH_TRACE_DIR"] = os.path.abspath(folder)
-        env["RANKWATCH_DEFAULT_JOB"] = default_job(words)
-        if job:
-            env["RANKWATCH_JOB"] = job
-    _become(words, env)
+        _become(words, env)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (entry, env.get("PYTHONPATH"))))
+    env["RANKWATCH_TRACE_DIR"] = os.path.abspath(folder)
+    env["RANKWATCH_DEFAULT_JOB"] = default_job(words)
+    env[processes.TOKEN] = uuid.uuid4().hex
+    if job:
+        env["RANKWATCH_JOB"] = job
+    run = Run(Path(env["RANKWATCH_TRACE_DIR"]), env, started)
+    if watch:
+        supervise(run, lambda: _become(words, env))
+    call_off = no_ranks.explain_aside(run)
+    try:
+        _become(words, env)
+    finally:
+        with contextlib.suppress(OSError):
+            os.write(call_off, b".")
 
 
 def default_job(words: Sequence[str]) -> str:
@@ -84,7 +103,7 @@ def _why(error: OSError, folder: str) -> str:
     return f"cannot put the capture into {folder}: {error.strerror or error}"
 
 
-def _become(words: Sequence[str], env: dict[str, str]) -> None:
+def _become(words: Sequence[str], env: dict[str, str]) -> NoReturn:
     """The command replaces this process, so its signals and exit code need no passing on."""
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

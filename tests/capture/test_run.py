@@ -30,7 +30,9 @@ def test_a_users_sitecustomize_runs_once_behind_two_captures(tmp_path, spawn):
     job = spawn("run", "--dir", tmp_path / "traces", "--", sys.executable, "-c", code, env=env)
     assert job.wait(60) == 0
     # The first line is from rankwatch's own interpreter.
-    assert (job.out.splitlines()[-2:], job.err) == (["mine", "1 True False"], "")
+    assert job.out.splitlines()[-2:] == ["mine", "1 True False"]
+    (line,) = wait_until(lambda: job.err.endswith("\n") and job.err).splitlines()
+    assert "without any rank" in line
     assert job.out.count("mine") <= 2
     assert [path.name for path in (tmp_path / "traces").iterdir()] == [".capture"]
 

@@ -1,0 +1,1 @@
+"""What `rankwatch run` keeps beside a command: the supervisor, the watcher and their parts."""
