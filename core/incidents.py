@@ -17,6 +17,14 @@ class Wait(msgspec.Struct):
     waits_for: list[int]
 
 
+class Stack(msgspec.Struct):
+    """Ranks that are at the same place in their code."""
+
+    ranks: list[int]
+    frames: list[str]
+    """Innermost first, each as `path:line in function`."""
+
+
 class Incident(msgspec.Struct, kw_only=True):
     """One fault of one job. Its fields are the JSON keys; all text may come from traces."""
 
@@ -40,6 +48,8 @@ class Incident(msgspec.Struct, kw_only=True):
     advice: str = ""
     chain: list[Wait] = []
     """From the outermost waiting ranks to the root."""
+    stacks: list[Stack] = []
+    """The culprits' first."""
     pods: list[str] = []
     devices: list[str] = []
     namespace: str | None = None

@@ -26,6 +26,7 @@ class _Word(str, Enum):
 
 
 class Kind(_Word):
+    PAUSE = "pause"
     HANG = "hang"
     DEADLOCK = "deadlock"
     MISMATCH = "mismatch"
@@ -39,6 +40,12 @@ class Kind(_Word):
 class Cause(_Word):
     """docs/detection.md explains each, under its kind."""
 
+    # pause
+    DECLARED = "declared"
+    RECOGNISED = "recognised"
+    WORKING = "working"
+    LEARNED = "learned"
+    UNKNOWN = "unknown"
     # hang
     NEVER_ENTERED = "never_entered"
     UNRESPONSIVE = "unresponsive"
@@ -123,6 +130,8 @@ class Turn(Enum):
     """The ranks that stood still were seen to go on."""
     ACQUITTED = auto()
     """The ranks that seemed dead have turned out to be cancelled."""
+    OVERTAKEN = auto()
+    """A fault has stopped the job."""
     RELAUNCHED = auto()
     """A new attempt has begun."""
     STARTED = auto()
@@ -140,6 +149,7 @@ class Turn(Enum):
 class Course(Enum):
     """Incidents of one course are resolved by the same turns."""
 
+    PAUSE = auto()
     STALL = auto()
     """Live ranks stand still."""
     CRASH = auto()
@@ -157,6 +167,13 @@ PRECEDENCE: dict[str, int] = {Kind.HANG: 0, Kind.DEADLOCK: 1, Kind.CRASH: 2, Kin
 with the higher number is nearer to the cause, and names the incident."""
 
 RESOLUTIONS: dict[Course, dict[Turn, Outcome]] = {
+    Course.PAUSE: {
+        Turn.RELAUNCHED: Outcome.RESTARTED,
+        Turn.MOVED_ON: Outcome.RECOVERED,
+        Turn.ENDED: Outcome.STOPPED,
+        Turn.OVERTAKEN: Outcome.STOPPED,
+        Turn.LONG_OVER: Outcome.STOPPED,
+    },
     Course.STALL: {
         Turn.CANCELLED: Outcome.STOPPED,
         Turn.MOVED_ON: Outcome.RECOVERED,
@@ -202,7 +219,7 @@ _STATE_AFTER = {
 def course_of(incident: Incident, attempt: int) -> Course:
     """`attempt` is the job's current one."""
     if incident.kind not in PRECEDENCE:
-        return Course.CONDITION
+        return Course.PAUSE if incident.kind == Kind.PAUSE else Course.CONDITION
     if incident.cause == Cause.CRASH_LOOP:
         return Course.CRASH_LOOP
     if incident.attempt < attempt:

@@ -14,6 +14,8 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     stall_max_s: Seconds = 480
     stall_factor: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 3
     phase_budget_s: Seconds = 480
+    pause_grace_s: Seconds = 30
+    startup_grace_s: Seconds = 120
     startup_budget_s: Seconds = 1800
     startup_steps: Steps = 3
     critical_after_s: Seconds = 60

@@ -12,8 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from rankwatch.incidents import Change, Incident
+from rankwatch.lifecycle import Kind
 from rankwatch.sinks.delivery.wording import gpu_time, listed
-from rankwatch.sinks.redis.brief import chain_lines
+from rankwatch.sinks.redis.brief import chain_lines, stack_lines
 from rankwatch.text import printable
 from rankwatch.units import duration
 
@@ -89,6 +90,11 @@ def print_change(change: Change) -> None:
     """Tell of a change as it happens. In a pipe nothing is wrapped, so that logs can be grepped."""
     screen = Screen(wrap_in_pipe=False)
     incident = change.incident
+    if incident.kind == Kind.PAUSE:
+        if incident.is_open:  # One dim line: healthy jobs pause all the time.
+            line = f"{time.strftime('%H:%M:%S')} pause in job {incident.job}: {incident.summary}"
+            screen.line(text(line, "dim"))
+        return
     remark = {"escalate": " (escalated)", "update": " (updated)"}.get(change.event, "")
     headline = _headline(incident) + text(f" in job {incident.job}{remark}: {incident.summary}")
     screen.line(headline, Text(time.strftime("%H:%M:%S "), "dim"))
@@ -114,6 +120,7 @@ def _headline(incident: Incident) -> Text:
 
 def _details(screen: Screen, incident: Incident) -> None:
     screen.field("Evidence", incident.evidence)
+    screen.field("Stacks", stack_lines(incident.stacks))
     screen.field("Waits", chain_lines(incident.chain))
     screen.field("Where", [_where(incident)])
     screen.field("Cost", [_cost(incident)])

@@ -9,6 +9,7 @@ from redis.asyncio import Redis
 
 from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change, Incident
+from rankwatch.lifecycle import Kind
 from rankwatch.ports import FencedError
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis import history, layout
@@ -138,7 +139,11 @@ class RedisLease:
 
     async def save(self, snapshot: bytes, next_offset: int, changes: Sequence[Change] = ()) -> None:
         keys = self._store.keys
-        queued = {f"{c.incident.id}:{c.revision}": layout.encode(c) for c in changes}
+        queued = {
+            f"{c.incident.id}:{c.revision}": layout.encode(c)
+            for c in changes
+            if _is_listed(c.incident)
+        }
         limits = [layout.MAX_OUTBOX_CHANGES, layout.MAX_REMEMBERED_CHANGES]
         await self._store.write(
             store_lua.SAVE,
@@ -159,6 +164,7 @@ class RedisLease:
             layout.incident_id(report.status.job, incident.id): incident
             for report in reports
             for incident in report.status.incidents
+            if _is_listed(incident)
         }
         jobs, recorded = await self._store.recall(
             [report.status.job for report in reports], list(incidents)
@@ -233,6 +239,11 @@ def _column(report: JobReport, sampled_ns: bytes | None) -> tuple[bytes, int]:
     return layout.encode(history.sample(report)), now_ns
 
 
+def _is_listed(incident: Incident) -> bool:
+    """Pauses stay with their job. They are so many that they would push out faults and alerts."""
+    return incident.kind != Kind.PAUSE
+
+
 def _closed(orphan: Incident) -> Incident:
     return unwatched(orphan, time.time_ns()) if orphan.is_open else orphan
 
@@ -261,7 +272,7 @@ def _fields(report: JobReport) -> dict[str, Argument]:
         "open": " ".join(
             layout.incident_id(report.status.job, i.id)
             for i in report.status.incidents
-            if i.is_open
+            if i.is_open and _is_listed(i)
         ),
         "rank_count": len(ranks),
         "notable": layout.encode(notable(ranks, layout.MAX_NOTABLE_RANKS)),

@@ -6,14 +6,16 @@ from typing import Literal
 import msgspec
 
 from rankwatch.batches import UNKNOWN_HOST
-from rankwatch.incidents import SEVERITIES, Change, Incident
+from rankwatch.incidents import SEVERITIES, Change, Incident, Stack
 from rankwatch.lifecycle import PRECEDENCE, Cause, Kind, Outcome
 from rankwatch.limits import MAX_INCIDENTS
 from rankwatch.streams.detect.attempt.view import Condition, View
-from rankwatch.streams.detect.base.finding import SILENCE, STALL, Finding
+from rankwatch.streams.detect.base.finding import PAUSE, SILENCE, STALL, Finding
+from rankwatch.streams.detect.base.stacks import group_stacks
 from rankwatch.units import SECOND, to_ns
 
 _SAMPLED_RANKS = 8
+_PAUSES_KEPT = 20
 _LAUNCHER_ANSWERS_NS = 15 * SECOND
 """A launcher stops the other ranks within this time of a death. A later stop is a cancellation."""
 
@@ -65,7 +67,7 @@ class Casebook(msgspec.Struct):
 
     def report(self, finding: Finding, source: str, view: View, attempt: int) -> None:
         """Open an incident for a finding, or bring the one in its key up to date."""
-        case = self.open.get(finding.key) or self._explained_silence(finding)
+        case = self.open.get(finding.key) or self._carry_over(finding, view)
         if case is None:
             incident = self._new(finding, view.now_ns - view.lag_ns, attempt)
             case = self.open[finding.key] = Case(incident, source)
@@ -76,7 +78,9 @@ class Casebook(msgspec.Struct):
         if finding.key.startswith("straggler"):
             # The ranks of a host recover a step apart; the record keeps them all.
             finding.culprits = sorted({*finding.culprits, *before.culprits})
-        elif not _supersedes(finding, before, same_source=source == case.source, view=view):
+        elif before.kind != Kind.PAUSE and not _supersedes(
+            finding, before, same_source=source == case.source, view=view
+        ):
             return
         elif case.is_ending(finding, view):
             return  # The record keeps the stall as it was, and not its last few waiters.
@@ -84,20 +88,19 @@ class Casebook(msgspec.Struct):
         after = case.incident
         if after.severity != before.severity:
             self.pending.append(("escalate", case))
-        elif (after.kind, after.culprits, after.hosts) != (
-            before.kind,
-            before.culprits,
-            before.hosts,
-        ):
+        elif _gist(after) != _gist(before) and after.kind != Kind.PAUSE:
             self.pending.append(("update", case))
 
-    def _explained_silence(self, finding: Finding) -> Case | None:
-        """The incident of a job that had vanished, to go on as the crash that it proves to be."""
-        case = self.open.get(SILENCE)
-        if case is None or finding.kind is not Kind.CRASH or case.incident.cause != Cause.VANISHED:
-            return None
-        self.open[STALL] = self.open.pop(SILENCE)
-        return case
+    def _carry_over(self, finding: Finding, view: View) -> Case | None:
+        """A pause goes on as the hang that it proves to be, and a vanished job as its crash."""
+        silence = self.open.get(SILENCE)
+        if finding.kind is Kind.CRASH and silence and silence.incident.cause == Cause.VANISHED:
+            self.open[STALL] = self.open.pop(SILENCE)
+        elif finding.kind is Kind.HANG and PAUSE in self.open:
+            case = self.open[STALL] = self.open.pop(PAUSE)
+            detected_ns = view.now_ns - view.lag_ns
+            case.incident = msgspec.structs.replace(case.incident, detected_ns=detected_ns)
+        return self.open.get(finding.key)
 
     def escalate_old_hang(self, view: View) -> None:
         """A hang turns critical with its age, also while we cannot see it."""
@@ -117,6 +120,9 @@ class Casebook(msgspec.Struct):
             case.incident, resolved_ns=at_ns, outcome=outcome.value
         )
         self.closed.append(case)
+        pauses = [old for old in self.closed if old.incident.kind == Kind.PAUSE]
+        if len(pauses) > _PAUSES_KEPT:
+            self.closed.remove(pauses[0])
         if len(self.closed) > MAX_INCIDENTS:
             infos = (old for old in self.closed if old.incident.severity == "info")
             self.closed.remove(next(infos, self.closed[0]))
@@ -191,6 +197,7 @@ class Casebook(msgspec.Struct):
             evidence=finding.evidence,
             advice=finding.advice,
             chain=finding.chain,
+            stacks=_stacks(finding, view) or case.incident.stacks,
             pods=sorted({rank.origin.pod for rank in at_fault if rank.origin.pod}),
             devices=sorted(
                 {str(meta.device) for r in at_fault if (meta := r.window.meta).device is not None}
@@ -198,10 +205,21 @@ class Casebook(msgspec.Struct):
             namespace=next((origin.namespace for origin in origins), None),
         )
         case.source, case.place = source, finding.place
-        if finding.key == STALL:
+        if finding.key in (STALL, PAUSE):
             stalled = [n for n in finding.waiting or ranks if n in ranks]
             spread = stalled[:: len(stalled) // _SAMPLED_RANKS + 1]
             case.stalled_at = {number: ranks[number].progress for number in spread}
+
+
+def _stacks(finding: Finding, view: View) -> list[Stack]:
+    if finding.key == PAUSE:  # Pauses are many, and their waiters' stacks tell nothing.
+        return group_stacks({n: view.ranks[n] for n in finding.culprits or finding.waiting}, [])[:1]
+    return group_stacks(view.ranks, finding.culprits) if finding.key == STALL else []
+
+
+def _gist(incident: Incident) -> tuple[object, ...]:
+    """A change in this is worth telling."""
+    return incident.kind, incident.culprits, incident.hosts
 
 
 def _supersedes(finding: Finding, incident: Incident, same_source: bool, view: View) -> bool:

@@ -22,7 +22,7 @@ from rankwatch.rules import Rules
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.attempt.restarts import Attempts
 from rankwatch.streams.detect.attempt.view import GONE, Condition, View
-from rankwatch.streams.detect.base.finding import SILENCE, STALL, Finding
+from rankwatch.streams.detect.base.finding import PAUSE, SILENCE, STALL, Finding
 from rankwatch.streams.detect.casebook import Case, Casebook
 from rankwatch.streams.detect.diagnosis import diagnose_stall
 from rankwatch.streams.detect.sources import Sources
@@ -102,6 +102,8 @@ class Job(msgspec.Struct):
         for source, diagnosis in diagnoses.items():
             errors += diagnosis.errors
             for finding in diagnosis.findings:
+                if finding.may_be_a_pause and finding.cause is not Cause.NETWORK:
+                    finding = self.pauses.weigh(finding, views[source])
                 if self._stands(finding, views[source]):
                     self._report(finding, source, views[source])
                     found.add(finding.key)
@@ -172,16 +174,36 @@ class Job(msgspec.Struct):
         """Whether a finding is to be reported."""
         if finding.key == SILENCE:
             return STALL not in self.cases.open  # Silence after a fault is its aftermath.
-        if finding.key != STALL:
+        if finding.key == PAUSE and self._is_stopped_by_a_fault():
+            return False
+        if finding.key not in (STALL, PAUSE):
             return not self.ended
         if STALL not in self.cases.open and view.attempt.stalled and view.ending:
             return False  # Its incident was resolved as the attempt ended.
         just_now_ns = view.now_ns - to_ns(view.rules.stall_min_s)
-        if finding.kind is Kind.HANG and self.recovered_ns and self.recovered_ns > just_now_ns:
+        if (
+            finding.kind in (Kind.HANG, Kind.PAUSE)
+            and self.recovered_ns
+            and self.recovered_ns > just_now_ns
+        ):
             return False  # Some hosts may have yet to report that the last one is over.
-        if finding.place and STALL not in self.cases.open:
-            return not self.pauses.excuses(finding.place, finding.age_ns, view.now_ns, view.rules)
+        if finding.place and not finding.may_be_a_pause and STALL not in self.cases.open:
+            return not self._was_learned(finding.place, finding.age_ns, view)
         return True
+
+    def _was_learned(self, place: str, wait_ns: int, view: View) -> bool:
+        """For traces without stacks, which get no pauses. One that recurs stays learned."""
+        allowance_ns = self.pauses.allowance_ns(place, view.now_ns, view.rules)
+        if allowance_ns:
+            self.pauses.learn(place, 0, view.now_ns)
+        return wait_ns < allowance_ns
+
+    def _is_stopped_by_a_fault(self) -> bool:
+        case = self.cases.open.get(STALL)
+        return case is not None and course_of(case.incident, self.attempt) in (
+            Course.STALL,
+            Course.CRASH,
+        )
 
     def _report(self, finding: Finding | None, source: str, view: View) -> None:
         """Report a finding, or the crash loop that it is part of. None looks for a loop alone."""
@@ -213,8 +235,9 @@ class Job(msgspec.Struct):
         if outcome is None:
             return
         self.cases.resolve(key, outcome, view.now_ns - view.lag_ns)
-        if key == STALL and outcome is Outcome.RECOVERED:
-            view.attempt.stalled, self.recovered_ns = False, view.now_ns
+        if key in (STALL, PAUSE) and outcome is Outcome.RECOVERED:
+            view.attempt.stalled &= key == PAUSE
+            self.recovered_ns = view.now_ns
             if case.place:
                 pause_ns = view.now_ns - view.lag_ns - case.incident.started_ns
                 self.pauses.learn(case.place, pause_ns, view.now_ns)
@@ -227,6 +250,7 @@ class Job(msgspec.Struct):
             Turn.CLEARED: not unclear,
             Turn.MOVED_ON: self._has_moved_on(case, view, unclear),
             Turn.ACQUITTED: cancelled and not unclear and all(r and r.terminated for r in culprits),
+            Turn.OVERTAKEN: self._is_stopped_by_a_fault(),
             Turn.STARTED: self.main.attempt.pace.started,
             Turn.GOT_FURTHER: (
                 incident.cause == Cause.CRASH_LOOP and self.main.has_progressed(view.rules)
@@ -263,7 +287,9 @@ class Job(msgspec.Struct):
         if ending is None and view.seen[Condition.LEAVING]:
             # Part of the job was stopped, and the rest stands still until its turn comes.
             stands_still = view.longest_quiet_ns >= to_ns(view.rules.stall_min_s)
-            ending = Ending.CANCELLED if stands_still and not self.cases.open else None
+            ending = (
+                Ending.CANCELLED if stands_still and not self.cases.open.keys() - {PAUSE} else None
+            )
         if view.attempt.stalled and view.over_for_ns is not None:
             # Its incident may be resolved by now, since it was over before we read of it.
             courses = [course_of(incident, self.attempt) for incident in self.cases.incidents]

@@ -1,6 +1,6 @@
 """Sums up a process as a window."""
 
-from rankwatch.events import Begin
+from rankwatch.events import Begin, Note
 from rankwatch.limits import MAX_OPERATIONS
 from rankwatch.packing import pack
 from rankwatch.streams.join.lanes import LaneKey
@@ -52,13 +52,23 @@ def take_window(process: ProcessState, now_ns: int, behind: bool, age_ns: int) -
         if last_done_at_timeout == process.last_done_id:  # No call has completed since.
             window.timeout = timeout
     if facts.notes or facts.gauges:
-        window.notes, window.gauges = list(facts.notes.values()), list(facts.gauges.values())
+        window.notes, window.gauges = _notes(process), list(facts.gauges.values())
     if process.transfers:
         operations = window.operations
         window.transfers = {name: operations[name] for name in process.transfers}
         oldest = {span.name: span for span in reversed(process.spans.values()) if span.cat == "net"}
         window.stuck_transfers = list(oldest.values())[:MAX_OPERATIONS]
     return window
+
+
+def _notes(process: ProcessState) -> list[Note]:
+    """The frames of a stack are sent only for as long as the process is still there."""
+    return [
+        Note(note.ts, note.kind, note.text)
+        if note.kind in ("stack", "loader") and note.ts < process.progress_ns
+        else note
+        for note in process.facts.notes.values()
+    ]
 
 
 def _phases(process: ProcessState) -> tuple[list[Begin], str]:

@@ -81,6 +81,12 @@ class Attempt(msgspec.Struct):
         """Past start-up, or shown by a source that cannot tell."""
         return self.pace.started or not self.ranks or "begins" in self.gaps
 
+    @property
+    def shows_stacks(self) -> bool:
+        """Whether its ranks say where they are, or that they work, when they stand still."""
+        notes = (note for rank in self.ranks.values() for note in rank.window.notes)
+        return not self.gaps and any(note.kind in ("stack", "work") for note in notes)
+
     def processes(self) -> Iterator[Rank]:
         yield from self.ranks.values()
         yield from self.unranked.values()
@@ -140,12 +146,24 @@ class Attempt(msgspec.Struct):
         detectors = [detector for detector in self.pace_detectors if detector.kind not in unseen]
         before_ns = now_ns + 1 if final else now_ns - patience_ns
         for step in self.steps.take(self.ranks, expected, before_ns):
-            if self.pace.started and not step.excused and step.wall_ns > 0:
+            if (
+                self.pace.started
+                and not step.excused
+                and step.wall_ns > 0
+                and not self._paused(step, rules)
+            ):
                 for detector in detectors:
                     detector.observe(step, context)
             stepless = self.ranks[next(iter(step.marks))].window.stepless
             whole = self.pace.started or not stepless or self._is_whole_step(step)
             self.pace.observe(step, stepless, whole, rules)
+
+    def _paused(self, step: Step, rules: Rules) -> bool:
+        """Whether the step held a stall, which was reported as a pause and is no straggler's."""
+        if step.wall_ns < to_ns(rules.stall_min_s):
+            return False
+        longest_ns = max(mark.longest_wait_ns for mark in step.marks.values())
+        return longest_ns >= self.pace.stall_ns(rules) and self.shows_stacks
 
     def _is_whole_step(self, step: Step) -> bool:
         """A repeat that stays inside one of the job's smaller groups is likely a layer."""

@@ -211,6 +211,16 @@ class View:
             return False
         return self.now_ns - max(rank.goodbye_ns or 0 for rank in leaving) < 2 * self._silence_ns
 
+    @cached_property
+    def tells_pauses(self) -> bool:
+        """Whether a stall is weighed by what the ranks are doing. A timeout leaves no doubt."""
+        return self.proof_ns is None and self.attempt.shows_stacks
+
+    def pause_ns(self) -> int:
+        """The wait that is reported. In start-up only a pause can be, long before a hang."""
+        early = not self.attempt.pace.started and self.tells_pauses
+        return to_ns(self.rules.stall_min_s) if early else self.stall_ns()
+
     def stall_ns(self) -> int:
         """The wait that counts as a stall now."""
         rules, pace = self.rules, self.attempt.pace

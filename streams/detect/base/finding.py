@@ -1,6 +1,6 @@
 """What a detector answers. Findings become incidents, or update them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -12,6 +12,7 @@ from rankwatch.streams.detect.base.rank import Rank
 
 STALL = "stall"
 """The key of hangs, deadlocks, mismatches and crashes, which are often stages of one fault."""
+PAUSE = Kind.PAUSE.value
 SILENCE = "signal"
 """The key of `no_signal`."""
 
@@ -34,6 +35,10 @@ class Finding:
     chain: list[Wait] = field(default_factory=list)
     place: str | None = None
     """Where in the program it happened, if a pause there may be learned."""
+    may_be_a_pause: bool = False
+    """It is a hang in traces that show what the ranks are doing, which has yet to be weighed."""
+    narrow: Callable[[list[int]], "Finding"] | None = None
+    """Gives the same hang with only these of its culprits."""
     key: str = ""
     """A job's findings with one key are one fault. By default it follows from the kind."""
 

@@ -71,6 +71,11 @@ class Rank(msgspec.Struct, gc=False):
     def has_failed_call(self) -> bool:
         return any(call.error for call in self.window.calls)
 
+    @property
+    def device_is_stuck(self) -> bool:
+        """For a rank that others wait for: it enqueued the call, and its device is not there."""
+        return self.window.reached is not None and bool(self.window.calls)
+
     def note(self, kind: str) -> str | None:
         """The text of its latest note of that kind."""
         return next((note.text for note in self.window.notes if note.kind == kind), None)

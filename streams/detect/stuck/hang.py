@@ -23,14 +23,16 @@ def find_hang(view: View, stall: Stall | None) -> Answer:
     """The verdict on a stall. It is `no_signal` where the waits end at ranks we cannot see."""
     if stall is None or view.in_stop_grace():
         return NOT_MINE
-    threshold_ns = view.stall_ns()
+    threshold_ns = view.pause_ns()
     if stall.wait_ns < threshold_ns:
         return NOT_MINE
     suspects = Suspects(stall, threshold_ns)
     answer = first_answer(rule(suspects) for rule in _RULES)
-    if isinstance(answer, Finding) and suspects.may_be_over(answer.culprits):
-        return TOO_EARLY
-    return answer
+    if not isinstance(answer, Finding):
+        return answer
+    # In start-up, ranks that have yet to appear have the whole budget.
+    premature = not answer.may_be_a_pause and stall.wait_ns < view.stall_ns()
+    return TOO_EARLY if premature or suspects.may_be_over(answer.culprits) else answer
 
 
 def _frozen_root(suspects: Suspects) -> Answer:
@@ -180,6 +182,8 @@ def _finding(
         advice=hang_text.advice(cause, culprits, stall),
         chain=suspects.graph.chain(culprits or [n for call in calls for n in call.waiters]),
         place=_place(suspects, cause, culprits),
+        may_be_a_pause=suspects.view.tells_pauses and cause is not Cause.NEVER_STARTED,
+        narrow=lambda some: _finding(suspects, cause, {number: blamed[number] for number in some}),
     )
 
 

@@ -4,7 +4,7 @@ from rankwatch.lifecycle import Cause
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import agree, name_hosts, who
-from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.stacks import line_of
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.streams.detect.stuck.wait_graph import Call
 from rankwatch.units import counted, duration
@@ -122,7 +122,7 @@ def evidence(
 
 def advice(cause: Cause, culprits: list[int], stall: Stall) -> str:
     ranks = [stall.view.ranks[number] for number in culprits if number in stall.view.ranks]
-    if cause == Cause.NEVER_ENTERED and ranks and all(_device_is_stuck(rank) for rank in ranks):
+    if cause == Cause.NEVER_ENTERED and ranks and all(rank.device_is_stuck for rank in ranks):
         return ADVICE[Cause.NEVER_FINISHED]
     if cause == Cause.NEVER_ENTERED and ranks and ranks[0].is_in_data:
         return (
@@ -141,17 +141,8 @@ def advice(cause: Cause, culprits: list[int], stall: Stall) -> str:
 
 def stack(number: int, view: View) -> list[str]:
     """Where in its code a rank is, if it has said so since it last moved."""
-    window = view.ranks[number].window if number in view.ranks else None
-    notes = (
-        [n for n in window.notes if n.kind == "stack" and n.ts >= window.progress_ns]
-        if window
-        else []
-    )
-    return [f"Rank {number} is at {note.text}." for note in notes]
-
-
-def _device_is_stuck(rank: Rank) -> bool:
-    return rank.window.reached is not None and bool(rank.window.calls)
+    line = line_of(view.ranks[number]) if number in view.ranks else None
+    return [f"Rank {number} is at {line}."] if line else []
 
 
 def _whereabouts(number: int, stall: Stall) -> str:
@@ -165,7 +156,7 @@ def _whereabouts(number: int, stall: Stall) -> str:
         where = f", inside {window.calls[0].begin.name}" if window.calls else ""
         ago = duration(window.now_ns - window.last_ns)
         return f"Rank {number}'s heartbeat stopped {ago} ago{where}."
-    if _device_is_stuck(rank):
+    if rank.device_is_stuck:
         return (
             f"Rank {number} has enqueued the call, but its device has not reached it in "
             f"{duration(window.quiet_ns)}."

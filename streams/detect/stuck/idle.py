@@ -16,7 +16,7 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
         or view.longest_quiet_ns < to_ns(view.rules.stall_min_s)
     ):
         return NOT_MINE
-    threshold_ns = view.stall_ns()
+    threshold_ns = view.pause_ns()
     alive = [view.ranks[number] for number in view.seen[Condition.ALIVE]]
     if view.longest_quiet_ns < threshold_ns or view.any_in(*GONE):
         return NOT_MINE
@@ -26,15 +26,19 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
     quiet_ns = min(rank.window.quiet_ns for rank in alive)
     phases = {rank.phase.name if rank.phase else None for rank in alive}
     rules = view.rules
-    if not view.attempt.pace.started:
+    absent = [number for number in range(view.attempt.size) if number not in view.ranks]
+    never_started = absent and not any(rank.calls_done for rank in alive)
+    may_be_a_pause = view.tells_pauses and not never_started
+    if may_be_a_pause:
         budget_ns = threshold_ns
+    elif not view.attempt.pace.started:
+        budget_ns = view.stall_ns()
     elif any(rank.excuse for rank in alive):
         budget_ns = to_ns(rules.phase_budget_s)
     else:
         budget_ns = threshold_ns if phases == {"data"} else to_ns(rules.stall_max_s)
     if quiet_ns < budget_ns or len(alive) < len(view.ranks):
         return NOT_MINE
-    absent = [number for number in range(view.attempt.size) if number not in view.ranks]
     phase = phases.pop() if len(phases) == 1 else None
     where = f"in phase {phase}" if phase else "outside any call"
     finding = Finding(
@@ -47,8 +51,9 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
         summary=f"Every rank has been {where} for {duration(quiet_ns)}; none stands out.",
         evidence=["All ranks are alive, and none waits for another."],
         advice="Look at what the ranks share: storage, the data service, or the rendezvous.",
+        may_be_a_pause=may_be_a_pause,
     )
-    if absent and not any(rank.calls_done for rank in alive):
+    if never_started:
         finding.cause, finding.culprits = Cause.NEVER_STARTED, absent
         finding.summary = (
             f"{who(absent, view.ranks)} never started; "

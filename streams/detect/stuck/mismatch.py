@@ -13,6 +13,7 @@ from rankwatch.streams.detect.base.finding import (
     who,
 )
 from rankwatch.streams.detect.base.groups import Dispute, Group
+from rankwatch.streams.detect.base.stacks import line_of
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.units import SECOND, counted
 from rankwatch.windows import Signature
@@ -63,9 +64,7 @@ def _judge(group: Group, dispute: Dispute, view: View) -> Answer:
         age_ns=age_ns,
         gpu_seconds_lost=view.attempt.size * view.longest_quiet_ns / SECOND,
         summary=summary,
-        evidence=[
-            f"{name_ranks(ranks).capitalize()}: {_spell(call)}." for call, ranks in sides[:6]
-        ],
+        evidence=[_side(call, ranks, view) for call, ranks in sides[:6]],
         advice=(
             "It is a bug in the program or its data, not a bad node: look for a branch or a tensor "
             "shape that depends on the rank. Distrust results from this call on."
@@ -79,6 +78,12 @@ def _side_that_left(
     """A side that then ended cleanly was on its way out, while the other was still training."""
     left = [side for side in sides if all(view.condition(n) is Condition.EXITED for n in side[1])]
     return left[0] if len(left) == 1 and len(sides) == 2 else None
+
+
+def _side(call: Signature, numbers: list[int], view: View) -> str:
+    ranks = (view.ranks[number] for number in numbers if number in view.ranks)
+    line = next(filter(None, (line_of(rank) for rank in ranks if rank.window.calls)), None)
+    return f"{name_ranks(numbers).capitalize()}: {_spell(call)}{f', at {line}' if line else ''}."
 
 
 def _spell(call: Signature) -> str:

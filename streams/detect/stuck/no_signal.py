@@ -18,7 +18,9 @@ from rankwatch.streams.detect.base.finding import (
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.units import counted, duration, to_ns
 
-_CHECK_PRODUCERS = "Check that `rankwatch tail` runs beside these ranks and can reach Kafka."
+_CHECK_PRODUCERS = (
+    "Check that rankwatch can read these ranks' traces, and that a `tail` there reaches Kafka."
+)
 
 
 def blind_stall(stall: Stall, hidden: list[int]) -> Answer:

@@ -67,8 +67,8 @@ class Suspects:
     def is_excused(self, number: int) -> bool:
         rank = self.ranks[number]
         window, rules = rank.window, self.view.rules
-        if rank.excuse is None:
-            return False
+        if rank.excuse is None or self.view.tells_pauses:
+            return False  # Where pauses are told, the phase is weighed with all else.
         budget_s = rules.startup_budget_s if rank.excuse.name == "init" else rules.phase_budget_s
         # A long evaluation in which calls keep completing has overrun nothing.
         return min(window.now_ns - rank.excuse.ts, self.stall.wait_ns) < to_ns(budget_s)
