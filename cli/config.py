@@ -4,7 +4,7 @@ import difflib
 import logging
 import os
 import re
-import tomllib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +14,11 @@ import orjson
 
 from rankwatch.errors import SettingsError
 from rankwatch.settings import Settings
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _PREFIX = "RANKWATCH_"
 _NOT_SETTINGS = {"config", "trace_dir", "trace_max_mb", "default_job", "traced_pid"}

@@ -24,9 +24,9 @@ from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.sinks.web.server import listening
 from rankwatch.status import JobReport
-from rankwatch.streams.agents.memory import LocalAgents
-from rankwatch.streams.agents.stages import Observers
-from rankwatch.streams.agents.tasks import first_to_end
+from rankwatch.streams.runner.memory import LocalAgents
+from rankwatch.streams.runner.stages import Observers
+from rankwatch.tasks import first_to_end
 
 _SCRAPER_POLL_S = 0.2
 

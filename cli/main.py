@@ -11,7 +11,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch.text import printable
 
 # Each is the attribute `command` of the module of that name. They load on demand, because `tail`
-# must run where Faust and redis are not installed.
+# must run where redis and aiohttp are not installed.
 COMMANDS = {
     "demo": "Run a small job, slow one rank, hang another, and show the verdicts.",
     "run": "Run an unmodified PyTorch job so that each rank writes a trace.",

@@ -7,7 +7,7 @@ ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS source
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE docker/install.sh ./
+COPY pyproject.toml constraints.txt README.md LICENSE docker/install.sh ./
 COPY core core
 COPY producers producers
 COPY streams streams

@@ -12,12 +12,13 @@ python3 -m venv "$tools"
 python3 -m venv --without-pip "$venv"
 
 install() {
-    "$tools/bin/pip" --python "$venv/bin/python" install --disable-pip-version-check "$@"
+    "$tools/bin/pip" --python "$venv/bin/python" install --disable-pip-version-check \
+        --constraint constraints.txt "$@"
 }
 
 case $target in
 full)
-    install .
+    install '.[worker]'
     ;;
 sidecar)
     # pip reads dependency groups only from 25.1, which is newer than many base images.

@@ -66,14 +66,27 @@ install_uv() {
     fail "uv is missing and could not be fetched (see $cache/uv.log): install uv and try again"
 }
 
-# Brings $venv up to date with the checkout, and sets $uv. Arguments go to `uv sync`.
-sync_venv() {
+# Sets $uv.
+find_uv() {
     uv=uv
     if ! uv_is_usable uv; then
         uv=$uv_home/uv
         uv_is_usable "$uv" || install_uv
     fi
-    [ -d "$venv" ] || echo "Installing rankwatch into $venv" >&2
-    UV_PROJECT_ENVIRONMENT=$venv "$uv" sync --quiet --inexact --project "$root" "$@" \
-        </dev/null >&2 || fail "uv could not install rankwatch into $venv; its reason is above"
+}
+
+# Brings $venv up to date with the checkout and its pins, and sets $uv.
+# Arguments go to `uv pip install`.
+sync_venv() {
+    find_uv
+    if [ ! -x "$venv/bin/python" ]; then
+        echo "Installing rankwatch into $venv" >&2
+        # constraints.txt has pins for these versions.
+        "$uv" venv --quiet --allow-existing --python '>=3.10,<3.15' "$venv" </dev/null >&2 ||
+            fail "uv could not create $venv; its reason is above"
+    fi
+    # Given as an argument, the checkout would be rebuilt every time, even if nothing changed.
+    echo '-e .[worker]' | "$uv" --directory "$root" pip install --quiet --python "$venv" \
+        --requirements - --constraints constraints.txt "$@" >&2 ||
+        fail "uv could not install rankwatch into $venv; its reason is above"
 }

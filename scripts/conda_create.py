@@ -1,5 +1,5 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.10"
 # dependencies = ["py-rattler==0.30.0"]
 # ///
 """Creates a conda-forge environment on a machine that has no conda. uv runs it."""

@@ -99,6 +99,13 @@ def torch_python() -> str:
     return str(cached(name, lambda prefix: conda_create(name, packages, prefix)) / "bin/python")
 
 
+def python(version: str) -> str:
+    """A bare Python of a version such as 3.10."""
+    name = f"python-{version}"
+    folder = cached(name, lambda prefix: conda_create(name, f"python={version}", prefix))
+    return str(folder / "bin/python")
+
+
 def java_release(path: str) -> int | None:
     found = re.search(r"java\.specification\.version = (\d+)", _java_properties(path))
     return int(found[1]) if found else None

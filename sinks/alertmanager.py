@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 import msgspec
@@ -26,6 +26,7 @@ from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import service_errors
 from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.silences import Silence
+from rankwatch.tasks import timeout
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
@@ -169,8 +170,8 @@ class AlertmanagerSink:
                 await self.resend()
             except ServiceError as error:
                 log.warning("cannot repeat the alerts to Alertmanager: %s", error)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(RESEND_S):
+            with suppress(asyncio.TimeoutError):
+                async with timeout(RESEND_S):
                     await self._silences_changed.wait()
 
     async def resend(self) -> None:
@@ -322,4 +323,4 @@ def _endpoint(address: str) -> Endpoint:
 
 
 def _rfc3339(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds")

@@ -25,6 +25,7 @@ from rankwatch.sinks.delivery.sink import (
     problem_in,
 )
 from rankwatch.sinks.slack import channels
+from rankwatch.tasks import first_to_end
 
 SINKS: dict[str, Callable[[Redis, Settings], Sequence[Sink]]] = {
     "slack": channels.configured,
@@ -62,11 +63,9 @@ async def run_notifiers(
         sinks = configured_sinks(client, settings)
     if settings.shadow and not sinks:
         sinks = [_Nowhere()]
-    async with asyncio.TaskGroup() as group:
-        for sink in sinks:
-            dispatcher = Dispatcher(client, client if shared is None else shared, settings, sink)
-            group.create_task(dispatcher.run(), name=f"notify {sink.name}")
-        await asyncio.Event().wait()
+    shared = client if shared is None else shared
+    dispatchers = [Dispatcher(client, shared, settings, sink) for sink in sinks]
+    await first_to_end(asyncio.Event().wait(), *(dispatcher.run() for dispatcher in dispatchers))
 
 
 async def check_sinks(

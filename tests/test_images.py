@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import sys
-import tomllib
 from pathlib import Path
+
+import tomli
 
 from lab.processes import wait_until
 from rankwatch.producers.kafka.client import ensure_topics
@@ -27,8 +28,8 @@ def copied_sources():
     return [(source, target) for sources, target in lines for source in sources.split()]
 
 
-def test_the_sidecars_pins_are_the_projects():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+def test_the_sidecars_ranges_are_the_projects():
+    project = tomli.loads((ROOT / "pyproject.toml").read_text())
     assert set(project["dependency-groups"]["sidecar"]) < set(project["project"]["dependencies"])
 
 

@@ -83,6 +83,16 @@ def test_no_two_folders_import_each_other():
     TopologicalSorter(imports).prepare()  # Raises CycleError, which names the folders.
 
 
+def test_only_the_agents_import_faust():
+    folders = {
+        package_of(path)
+        for path in source_files("core", *PARTS)
+        for name in imported_names(path.read_text(), package_of(path))
+        if name.partition(".")[0] in {"faust", "mode", "aiokafka"}
+    }
+    assert folders == {"rankwatch.streams.agents"}
+
+
 def test_the_lab_does_not_import_the_tests():
     for path in source_files("lab"):
         names = imported_names(path.read_text(), "lab")

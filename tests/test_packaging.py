@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,18 @@ PACKAGES = {
     "sinks": "rankwatch/sinks",
     "cli": "rankwatch/cli",
 }
+
+
+def test_the_pins_cover_the_project_and_hold_no_url(tmp_path):
+    pins = (ROOT / "constraints.txt").read_text()
+    for name in ("pyproject.toml", "constraints.txt", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+
+    subprocess.run([tmp_path / "scripts" / "pin"], check=True)
+
+    assert (tmp_path / "constraints.txt").read_text() == pins, "run scripts/pin"
+    assert all(re.fullmatch(r"#.*|[\w-]+==[\w.]+( ; .+)?", line) for line in pins.splitlines())
 
 
 def test_wheel_holds_every_source_and_data_file(tmp_path):

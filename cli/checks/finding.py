@@ -32,7 +32,7 @@ def failure(check: str, error: RankwatchError) -> Finding:
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Raises TimeoutError after PATIENCE_S. A call that is stuck does not delay the exit."""
+    """Raises asyncio.TimeoutError after PATIENCE_S. A stuck call does not delay the exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

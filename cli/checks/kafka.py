@@ -1,5 +1,6 @@
 """Checks Kafka: brokers, topics, workers and their lag."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 
 from rankwatch.cli.checks.finding import PATIENCE_S, Finding, failure, in_thread
@@ -19,7 +20,7 @@ async def look(settings: Settings) -> Survey | Finding:
         return Finding("kafka", "skipped", detail)
     try:
         return await in_thread(lambda: survey(settings))
-    except TimeoutError:
+    except asyncio.TimeoutError:
         remedy = "check that the addresses in its advertised.listeners can be reached from here"
         return failure("kafka", ServiceError(f"no answer in {PATIENCE_S} s: {remedy}"))
     except RankwatchError as error:

@@ -15,6 +15,7 @@ from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import connect, service_errors
 from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.queries import Queries
+from rankwatch.tasks import timeout
 from rankwatch.units import counted
 
 _FULL_SHARE = 0.9
@@ -36,9 +37,9 @@ async def look(settings: Settings) -> Result:
         result.findings.append(Finding("redis", "skipped", detail))
         return result
     try:
-        async with asyncio.timeout(PATIENCE_S), connect(settings) as client:
+        async with timeout(PATIENCE_S), connect(settings) as client:
             await _inspect(client, settings, result)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         slow = ServiceError(f"no answer in {PATIENCE_S} s: check its load, and the network")
         result.findings.append(failure("redis", slow))
     except RankwatchError as error:

@@ -7,6 +7,7 @@ from rankwatch.errors import RankwatchError, ServiceError, SettingsError
 from rankwatch.settings import Settings
 from rankwatch.sinks import notifier
 from rankwatch.sinks.redis.connection import embedded
+from rankwatch.tasks import timeout
 
 _PATIENCE_S = 45
 
@@ -14,9 +15,9 @@ _PATIENCE_S = 45
 async def look(settings: Settings, send_test: bool) -> list[Finding]:
     try:
         # A Redis of its own keeps a test out of the real state, and an outage out of the result.
-        async with asyncio.timeout(_PATIENCE_S), embedded() as client:
+        async with timeout(_PATIENCE_S), embedded() as client:
             results = await notifier.check_sinks(client, settings, send_test)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         slow = ServiceError(f"no result in {_PATIENCE_S} s: check the network to the sinks")
         return [failure("alerts", slow)]
     except RankwatchError as error:

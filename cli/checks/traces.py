@@ -1,5 +1,6 @@
 """Checks a trace folder: that it holds recent files of known formats, and has room."""
 
+import asyncio
 import os
 import shutil
 import stat
@@ -27,7 +28,7 @@ _WRITERS = "run the job under `rankwatch run --dir`, or see docs/sources.md"
 async def look(path: Path, settings: Settings) -> list[Finding]:
     try:
         return await in_thread(lambda: list(_inspect(path, settings)))
-    except TimeoutError:
+    except asyncio.TimeoutError:
         remedy = "check its mount, or give a narrower path"
         return [failure("traces", InputError(f"{path} was not read in {PATIENCE_S} s: {remedy}"))]
     except OSError as error:

@@ -73,9 +73,11 @@ async def _run() -> int:
 
 @contextmanager
 def _job(folder: str) -> Iterator["subprocess.Popen[bytes]"]:
-    # In a session of its own, so that Ctrl-C reaches only us. -P ignores the working folder.
+    # In a session of its own, so that Ctrl-C reaches only us. It runs in `folder`, because
+    # `-m` would import from the user's working folder.
     job = subprocess.Popen(
-        [sys.executable, "-P", "-m", demo_job.__name__, folder],
+        [sys.executable, "-m", demo_job.__name__, folder],
+        cwd=folder,
         stdin=subprocess.PIPE,
         bufsize=0,
         start_new_session=True,

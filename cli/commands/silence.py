@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import click
 
@@ -123,4 +123,4 @@ def _describe(silence: Silence) -> str:
 
 
 def _utc(ns: int) -> str:
-    return f"{datetime.fromtimestamp(ns // SECOND, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{datetime.fromtimestamp(ns // SECOND, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"

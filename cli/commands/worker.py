@@ -1,14 +1,18 @@
 """`rankwatch worker`: the Faust agents and the notifiers."""
 
 import asyncio
+import importlib
+import importlib.util
 import math
+import shlex
+import sys
 
 import click
 
 from rankwatch.cli import config
 from rankwatch.cli.lifetime import SERVICE_WAIT_S, once_reachable, run_until_signalled
 from rankwatch.cli.probes import Probes, answering_probes
-from rankwatch.errors import ServiceError
+from rankwatch.errors import RankwatchError, ServiceError
 from rankwatch.producers.kafka.client import bootstrap_servers, ensure_topics, partition_counts
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
@@ -16,18 +20,19 @@ from rankwatch.sinks.notifier import configured_sinks, run_notifiers
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.store import RedisStore
-from rankwatch.streams.agents.kafka import Worker
-from rankwatch.streams.agents.tasks import first_to_end
 from rankwatch.streams.detect.judge import relax_collector
+from rankwatch.tasks import first_to_end
 
 
 @click.command("worker")
 def command() -> None:
     """Judge what the producers publish, and send alerts.
 
-    Needs RANKWATCH_KAFKA and RANKWATCH_REDIS. Run as many as wanted: they share the partitions,
-    and take over from one that dies. With RANKWATCH_HEALTH_LISTEN it answers /healthz and /readyz.
+    Needs the extra `worker`, RANKWATCH_KAFKA and RANKWATCH_REDIS. Run as many as wanted: they
+    share the partitions, and take over from one that dies. With RANKWATCH_HEALTH_LISTEN it answers
+    /healthz and /readyz.
     """
+    _require_faust()
     settings = config.load()
     # Where /readyz tells of a missing service, an exit would only add a restart's back-off.
     wait_s = math.inf if settings.health_listen else SERVICE_WAIT_S
@@ -36,10 +41,25 @@ def command() -> None:
         run_until_signalled(work(settings, wait_s, probes))
 
 
+def _require_faust() -> None:
+    try:
+        importlib.import_module("rankwatch.streams.agents.worker")
+    except ModuleNotFoundError as error:
+        python = shlex.quote(sys.executable)
+        has_pip = importlib.util.find_spec("pip")
+        install = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
+        raise RankwatchError(
+            f"`worker` needs the package {error.name}, which the plain install leaves out. "
+            f"Install it with: {install} 'rankwatch[worker]'"
+        ) from None
+
+
 async def work(
     settings: Settings, wait_s: float = SERVICE_WAIT_S, probes: Probes | None = None
 ) -> None:
     """Run until cancelled. Kafka and Redis get `wait_s` to appear."""
+    from rankwatch.streams.agents.worker import Worker  # The plain install has no Faust.
+
     servers = bootstrap_servers(settings)
     kafka_security(settings)  # A wrong setting must not wait for Redis.
     async with connect(settings) as client:

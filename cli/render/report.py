@@ -127,7 +127,7 @@ def _print_ranks(screen: Screen, ranks: Sequence[RankStatus], total: int) -> Non
             _number(rank.step),
             _time(rank.own_ns),
             _time(rank.wait_ns),
-            text("" if rank.excess is None else f"{rank.excess:+z.0%}"),
+            text("" if rank.excess is None else f"{round(rank.excess * 100):+}%"),
             text(rank.doing),
         )
         for rank in sorted(ranks, key=lambda r: (notability(r), r.rank is None, r.rank or 0))

@@ -8,13 +8,15 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Self
+from typing import TypeVar
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180
 STOP_TIMEOUT_S = 30
 
 _handed_out: set[int] = set()
+
+S = TypeVar("S", bound="Server")
 
 
 class ServiceError(Exception):
@@ -62,7 +64,7 @@ class Server(ABC):
     def running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
-    def start(self) -> Self:
+    def start(self: S) -> S:
         """Returns once the server accepts clients."""
         if self.running:
             return self
@@ -104,7 +106,7 @@ class Server(ABC):
         if self._temporary:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def __enter__(self) -> Self:
+    def __enter__(self: S) -> S:
         try:
             return self.start()
         except BaseException as error:

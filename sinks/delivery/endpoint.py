@@ -1,5 +1,6 @@
 """An HTTP address that takes JSON. Its URL may hold a secret, so no reason quotes it."""
 
+import asyncio
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -69,7 +70,7 @@ class Endpoint:
                 timeout=aiohttp.ClientTimeout(total=self._timeout_s),
             ) as response:
                 return self._outcome(response)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             return RetryAfter(f"no answer in {self._timeout_s:g} s")
         except (aiohttp.ClientError, OSError) as error:
             return RetryAfter(f"the request failed ({type(error).__name__})")

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from rankwatch.errors import RankwatchError
+from rankwatch.tasks import timeout
 from rankwatch.text import printable
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,9 @@ class Troubles:
     async def best_effort(self, work: Awaitable[T], what: str) -> T | None:
         """Runs Redis work that an alert can do without. A failure is logged, and gives None."""
         try:
-            async with asyncio.timeout(_BEST_EFFORT_TIMEOUT_S):
+            async with timeout(_BEST_EFFORT_TIMEOUT_S):
                 return await work
-        except (RankwatchError, TimeoutError) as error:
+        except (RankwatchError, asyncio.TimeoutError) as error:
             self.warn_once(f"cannot {what}: {str(error) or 'Redis does not answer'}")
             return None
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from rankwatch.errors import ServiceError
 from rankwatch.sinks.redis import outbox
+from rankwatch.tasks import timeout
 
 T = TypeVar("T")
 
@@ -45,5 +46,6 @@ class TurnStage:
 
     async def release(self) -> None:
         """Lets the next worker start at once. If this fails, the turn expires by itself."""
-        with suppress(ServiceError, TimeoutError):
-            await asyncio.wait_for(self._reader.release(), _RELEASE_TIMEOUT_S)
+        with suppress(ServiceError, asyncio.TimeoutError):
+            async with timeout(_RELEASE_TIMEOUT_S):
+                await self._reader.release()

@@ -10,18 +10,33 @@ from urllib.parse import urlsplit
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis, SSLConnection
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from rankwatch.errors import ServiceError, SettingsError
 from rankwatch.security import RefusedError, credential, distrust, present_certificate, tls_context
 from rankwatch.settings import Settings
+from rankwatch.tasks import first_to_end
 from rankwatch.text import printable
 
 CONNECT_TIMEOUT_S = 3
 REPLY_TIMEOUT_S = 10
 
 _FORM = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]"
+
+
+class _Cancellable(AbstractConnection):
+    """redis-py writes through `asyncio.wait_for`, which before Python 3.12 swallows a cancellation
+    that arrives as the write ends. The caller's loop would then never stop.
+    """
+
+    async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
+        try:
+            await first_to_end(super().send_packed_command(command, check_health))
+        except asyncio.CancelledError:
+            await self.disconnect(nowait=True)  # Or the next command could get this one's reply.
+            raise
 
 
 class _VerifiedConnection(SSLConnection):
@@ -46,9 +61,11 @@ def connect(settings: Settings) -> Redis:
             # One retry replaces a connection that a restart broke. Callers wait out the rest.
             retry=Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
         )
-        _secure(client.connection_pool, settings)
+        pool = client.connection_pool
+        _secure(pool, settings)
+        pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
         # Refuses unknown options now, not mid-run.
-        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        pool.make_connection()  # type: ignore[no-untyped-call]
     except (ValueError, TypeError, exceptions.RedisError):
         # The cause is left out because it may quote the password.
         raise SettingsError(
@@ -62,14 +79,13 @@ def embedded() -> Redis:
     """An empty Redis inside this process."""
     from fakeredis import FakeAsyncRedis, FakeServer  # Slow to import, and few commands need it.
 
-    return FakeAsyncRedis(server=FakeServer())
+    # Without a timeout, redis-py does not use `asyncio.wait_for`: see _Cancellable.
+    return FakeAsyncRedis(server=FakeServer(), socket_timeout=None)
 
 
 @contextmanager
 def service_errors(client: Redis) -> Iterator[None]:
     """Turns whatever goes wrong with Redis into ServiceError."""
-    task = asyncio.current_task()
-    cancellations = task.cancelling() if task else 0
     try:
         yield
     except (exceptions.RedisError, OSError) as error:
@@ -83,11 +99,6 @@ def service_errors(client: Redis) -> Iterator[None]:
         cause = printable(cause)[:200].rstrip(".")
         kind = RefusedError if isinstance(error, exceptions.AuthenticationError) else ServiceError
         raise kind(f"cannot use Redis at {where} ({cause}): {_remedy(error)}") from None
-    finally:
-        # redis-py writes through `asyncio.wait_for`, which on Python 3.11 swallows a cancellation
-        # that arrives as the write ends. The caller's loop would then never stop.
-        if task and task.cancelling() > cancellations:
-            raise asyncio.CancelledError
 
 
 def _secure(pool: ConnectionPool, settings: Settings) -> None:

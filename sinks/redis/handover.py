@@ -30,6 +30,7 @@ from rankwatch.sinks.redis.orphans import unwatched
 from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.status import JobReport
+from rankwatch.tasks import timeout
 
 log = logging.getLogger(__name__)
 
@@ -209,9 +210,9 @@ class Handover:
     @staticmethod
     async def _briefly(work: Awaitable[None]) -> bool:
         try:
-            async with asyncio.timeout(_REDIS_S):
+            async with timeout(_REDIS_S):
                 await work
-        except (RankwatchError, TimeoutError) as error:
+        except (RankwatchError, asyncio.TimeoutError) as error:
             log.warning("cannot close incidents in Redis: %s", str(error) or "it does not answer")
             return False
         return True

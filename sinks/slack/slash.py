@@ -17,6 +17,7 @@ from rankwatch.sinks.redis.queries import STALE_AFTER_NS, Queries
 from rankwatch.sinks.slack import blocks, message
 from rankwatch.sinks.slack.blocks import Block, Payload
 from rankwatch.status import STATUS_VERSION, JobStatus
+from rankwatch.tasks import timeout
 from rankwatch.units import counted, duration
 
 log = logging.getLogger(__name__)
@@ -43,9 +44,9 @@ async def answer_command(
     # Slack escapes what the user typed.
     name = html.unescape(parse_qs(body.decode()).get("text", [""])[0]).strip()
     try:
-        async with asyncio.timeout(DEADLINE_S):
+        async with timeout(DEADLINE_S):
             answer = await _look_up(queries, name, settings.public_url)
-    except (RankwatchError, TimeoutError) as error:
+    except (RankwatchError, asyncio.TimeoutError) as error:
         log.warning("cannot answer a slash command: %s", str(error) or "Redis is slow")
         # Slack shows the text only of a 200.
         answer = _answer("rankwatch cannot read its state from Redis: run `rankwatch doctor`.", [])

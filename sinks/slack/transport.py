@@ -1,5 +1,6 @@
 """One request to Slack, and what its answer means for the alert."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -101,7 +102,7 @@ async def _attempt(request: Callable[[Payload], Awaitable[Answer]], payload: Pay
         answer = await request(payload)
         if answer.code in _BAD_BLOCKS:
             answer = await request({k: v for k, v in payload.items() if k != "blocks"})
-    except TimeoutError:
+    except asyncio.TimeoutError:
         return Answer(RetryAfter(f"no answer in {TIMEOUT_S} s"))
     except (aiohttp.ClientError, OSError, UnicodeDecodeError) as error:
         # Only the class is named, since aiohttp's messages quote the URL.

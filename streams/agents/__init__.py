@@ -1,1 +1,1 @@
-"""The Faust agents that carry the join and detect stages, on Kafka or within one process."""
+"""The Faust agents that carry the stages over Kafka. Nothing else imports Faust."""

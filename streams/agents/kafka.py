@@ -1,10 +1,9 @@
-"""The agents on Kafka: one member of the workers' consumer group."""
+"""The Faust app's connection to Kafka: its settings, its topics and its offsets."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import faust
@@ -15,29 +14,41 @@ from faust.types import TP
 from faust.types.auth import CredentialsT
 
 from rankwatch.errors import ServiceError
-from rankwatch.ports import StateStore
-from rankwatch.rules import Rules
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import App, Incoming, Outgoing, PartitionId, Stage, TooLargeError
 from rankwatch.streams.agents.fetching import (
     FETCH_BYTES,
     Bundle,
-    allow_repeats,
-    deliver_bundles,
     shorten_long_polls,
 )
-from rankwatch.streams.agents.health import describe
-from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.tasks import first_to_end
-from rankwatch.streams.agents.watchdog import Watchdog
-
-log = logging.getLogger(__name__)
+from rankwatch.streams.runner.bus import Incoming, Outgoing, PartitionId, Stage, TooLargeError
+from rankwatch.streams.runner.health import describe
+from rankwatch.tasks import timeout
 
 T = TypeVar("T")
 _ANSWER_S = 5
-_STILL_S = 10
-_NOT_JOINED = "it has not joined the consumer group"
+
+
+class _App(faust.App):
+    """Faust without its web server, its data folder and its log."""
+
+    logger = logging.getLogger("faust.rankwatch")
+
+    def __init__(self, name: str, **options: Any) -> None:
+        # One outage makes these write over a thousand lines. The agents report it in one.
+        verbose = logging.getLogger("rankwatch").isEnabledFor(logging.DEBUG)
+        for library in ("faust", "mode", "aiokafka"):
+            logging.getLogger(library).setLevel(logging.INFO if verbose else logging.CRITICAL + 1)
+        super().__init__(
+            name,
+            web_enabled=False,
+            stream_buffer_maxsize=4,  # It counts events, of up to a megabyte each.
+            stream_wait_empty=False,
+            **options,
+        )
+
+    async def on_first_start(self) -> None:
+        """Faust would create folders for tables here, and there are none."""
 
 
 class KafkaBus:
@@ -52,7 +63,7 @@ class KafkaBus:
     ) -> None:
         self.detect_partitions = detect_partitions
         security = kafka_security(settings)
-        self.app: faust.App = App(
+        self.app: faust.App = _App(
             f"{settings.prefix}.workers",
             broker=[f"kafka://{server}" for server in servers],
             broker_client_id="rankwatch-worker",
@@ -80,7 +91,8 @@ class KafkaBus:
         }
         self._in_order = asyncio.Lock()
 
-    def channel(self, stage: Stage) -> faust.ChannelT[Any]:
+    def topic(self, stage: Stage) -> faust.TopicT:
+        """The input of a stage."""
         # Without acks Faust commits nothing; a partition commits after its snapshot.
         return self.app.topic(
             self._topics[stage], key_serializer="raw", value_serializer="raw", acks=False
@@ -90,11 +102,12 @@ class KafkaBus:
         return PartitionId("join" if tp.topic == self._topics["join"] else "detect", tp.partition)
 
     def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
+        """The messages that an event carries. It stops early after a rebalance."""
         message = event.message
         for offset, frame in cast(Bundle, message.value):
             if message.generation_id != self.app.consumer_generation_id:
                 return
-            yield message.partition, offset, frame
+            yield Incoming(message.partition, offset, frame or b"")
 
     async def send(self, message: Outgoing) -> None:
         frame, key, partition = message
@@ -104,7 +117,7 @@ class KafkaBus:
                     self._topics["detect"], key, frame, partition, None, None
                 )
             await delivery
-        except (KafkaError, ProducerSendError, OSError) as error:
+        except (KafkaError, ProducerSendError, OSError, asyncio.TimeoutError) as error:
             if isinstance(error.__cause__ or error, MessageSizeTooLargeError):
                 raise TooLargeError from None
             raise ServiceError(f"cannot send to Kafka: {describe(error)}") from None
@@ -174,108 +187,7 @@ def _credentials(security: Mapping[str, Any]) -> CredentialsT | None:
 @contextlib.asynccontextmanager
 async def answering(within_s: float | None = _ANSWER_S) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(within_s):
+        async with timeout(within_s):
             yield
-    except (KafkaError, OSError) as error:
+    except (KafkaError, OSError, asyncio.TimeoutError) as error:
         raise ServiceError(f"Kafka does not answer: {describe(error)}") from None
-
-
-class Worker:
-    """Both agents, on the partitions that Kafka assigns. Build it inside the running loop.
-
-    Others take over `session_s` after it dies. It ends the process when it has not consumed for
-    `patience_s` although Kafka and Redis answer.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        store: StateStore,
-        servers: list[str],
-        detect_partitions: int,
-        rules_for: Callable[[str], Rules] | None = None,
-        *,
-        session_s: float = 10,
-        patience_s: float = 60,
-    ) -> None:
-        self._bus = KafkaBus(settings, servers, detect_partitions, session_s)
-        self._app = self._bus.app
-        self.pipeline = Pipeline(self._bus, store, settings, rules_for=rules_for)
-        self._watchdog = Watchdog(patience_s)
-        self._joined = False
-        self._stopping = False
-        self._unready: str | None = _NOT_JOINED
-        self._app.on_partitions_revoked.connect(self._on_revoked)
-        self._app.on_partitions_assigned.connect(self._on_assigned)
-
-    async def run(self) -> None:
-        """Run until cancelled, then save every partition and leave the group."""
-        with self._watchdog:
-            try:
-                async with answering(None):
-                    await self._bus.probe.start()
-                await first_to_end(self._guard(), self.pipeline.run(), self._consume())
-            finally:
-                with contextlib.suppress(ServiceError):
-                    async with answering():
-                        await self._bus.probe.stop()
-                        await self._app.stop()
-
-    def why_stalled(self) -> str | None:
-        """Why it has stopped consuming although Kafka and Redis answer. Any thread may ask."""
-        return self._watchdog.overdue
-
-    def why_unready(self) -> str | None:
-        """Why it is not consuming, an outage included. Any thread may ask."""
-        return "it is stopping" if self._stopping else self.why_stalled() or self._unready
-
-    async def _consume(self) -> None:
-        allow_repeats(self._app.consumer)
-        deliver_bundles(self._app.consumer)
-        try:
-            async with answering(None):
-                await self._app.start()
-            await self._app.wait_until_stopped()
-        finally:
-            self._stopping = True
-        reason = describe(self._app.crash_reason) if self._app.crash_reason else "no reason given"
-        raise ServiceError(f"the Kafka consumer stopped ({reason}): start the worker again")
-
-    async def _on_revoked(self, *_: Any, **__: Any) -> None:
-        self._joined = False
-        await self.pipeline.release()
-
-    async def _on_assigned(self, *_: Any, **__: Any) -> None:
-        await self.pipeline.release()
-        if self._stopping:
-            return
-        self._bus.hasten()
-        partition_ids = sorted(self._bus.partition_id(tp) for tp in self._app.consumer.assignment())
-        self.pipeline.assign(partition_ids)
-        self._joined = True
-        joins = [
-            partition_id.partition for partition_id in partition_ids if partition_id.stage == "join"
-        ]
-        detects = [
-            partition_id.partition
-            for partition_id in partition_ids
-            if partition_id.stage == "detect"
-        ]
-        log.info("working on events partitions %s and windows partitions %s", joins, detects)
-
-    async def _guard(self) -> None:
-        while True:
-            fault = self._fault()
-            self._watchdog.report(fault)
-            self._unready = "Kafka or Redis does not answer" if self.pipeline.in_outage else fault
-            await asyncio.sleep(0.5)
-
-    def _fault(self) -> str | None:
-        if self.pipeline.in_outage:
-            return None
-        if not self._joined:
-            return _NOT_JOINED
-        for partition in self.pipeline.partitions:
-            if time.monotonic() - partition.moved_at > _STILL_S:
-                return f"{partition.id} stands still"
-        return None

@@ -16,9 +16,9 @@ from scripts.localservices import Redis, free_port
 BLOCKING_WORKER = """
 import signal, threading
 from rankwatch.cli.commands import worker
-from rankwatch.streams.agents import kafka, watchdog
+from rankwatch.streams.agents import watchdog, worker
 
-kafka.Watchdog = lambda patience_s: watchdog.Watchdog(6, lambda reason: None)
+worker.Watchdog = lambda patience_s: watchdog.Watchdog(6, lambda reason: None)
 signal.signal(signal.SIGUSR1, lambda *_: threading.Event().wait())
 worker.command()
 """

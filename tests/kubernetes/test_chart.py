@@ -2,11 +2,11 @@
 
 import re
 import subprocess
-import tomllib
 from pathlib import Path
 
 import orjson
 import pytest
+import tomli
 
 from rankwatch.cli.commands import tail as tail_command
 from rankwatch.cli.config import resolve
@@ -117,7 +117,7 @@ def test_lint(arguments):
 
 
 def test_versions_follow_the_package_and_the_tested_broker(trial):
-    version = tomllib.loads((CHART.parents[1] / "pyproject.toml").read_text())["project"]["version"]
+    version = tomli.loads((CHART.parents[1] / "pyproject.toml").read_text())["project"]["version"]
     [chart] = documents((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == version
     assert container_of(trial, "worker")["image"] == f"rankwatch:{version}"

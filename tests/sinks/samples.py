@@ -5,6 +5,7 @@ import inspect
 
 from rankwatch.incidents import Change, Incident
 from rankwatch.status import JobReport, JobStatus, RankStatus
+from rankwatch.tasks import timeout
 
 
 def change(event="open", revision=1, announce=True, **fields):
@@ -39,7 +40,7 @@ def report(job="llama-70b", state="running", world=4, spans=0):
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
+    async with timeout(30):
         while True:
             met = condition()
             if await met if inspect.isawaitable(met) else met:

@@ -1,12 +1,11 @@
 import asyncio
 import socket
-from contextlib import suppress
 
 import pytest
 
 from rankwatch.errors import ServiceError, SettingsError
 from rankwatch.settings import Settings
-from rankwatch.sinks.redis.connection import connect, embedded, service_errors
+from rankwatch.sinks.redis.connection import connect, embedded
 from rankwatch.sinks.redis.store import RedisStore
 
 
@@ -60,11 +59,23 @@ def test_a_wrong_password_says_so(redis_server):
     assert "hunter2" not in error
 
 
-def test_a_cancellation_that_the_client_swallows_still_stops_the_task():
-    async def command():
-        with service_errors(embedded()), suppress(asyncio.CancelledError):
-            asyncio.current_task().cancel()
-            await asyncio.sleep(0)
+@pytest.mark.parametrize("real", [True, False])
+def test_a_cancellation_stops_a_command_whenever_it_arrives(real, redis_server):
+    async def main():
+        async with connect(Settings(redis=redis_server.url)) if real else embedded() as client:
 
-    with pytest.raises(asyncio.CancelledError):
-        asyncio.run(command())
+            async def echo_forever():
+                while True:
+                    await client.echo("old")
+                    await asyncio.sleep(0)
+
+            for turns in range(40):
+                assert await client.echo("new") == b"new"
+                task = asyncio.create_task(echo_forever())
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task], timeout=20)
+                assert task.cancelled(), f"lost after {turns} turns of the loop"
+
+    asyncio.run(main())

@@ -7,8 +7,8 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.redis import overrides as module
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.overrides import Overrides
-from rankwatch.streams.agents.memory import LocalAgents
-from rankwatch.streams.agents.stages import Observers
+from rankwatch.streams.runner.memory import LocalAgents
+from rankwatch.streams.runner.stages import Observers
 from scripts.localservices import Redis
 from tests.sinks.samples import until
 from tests.support.live_job import later, stuck_job

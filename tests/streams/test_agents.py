@@ -1,4 +1,4 @@
-"""The agents on in-memory channels, where a test decides what fails and when."""
+"""The stages on in-memory queues, where a test decides what fails and when."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,12 @@ from rankwatch.errors import ServiceError, TooNewError
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import embedded
 from rankwatch.sinks.redis.store import RedisStore
-from rankwatch.streams.agents.bus import PartitionId
-from rankwatch.streams.agents.memory import MemoryBus
-from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.stages import Observers
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.runner.bus import PartitionId
+from rankwatch.streams.runner.memory import MemoryBus, run_in_memory
+from rankwatch.streams.runner.pipeline import Pipeline
+from rankwatch.streams.runner.stages import Observers
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
 from tests.support.live_job import SPANS, later, stuck_job, until
@@ -72,17 +72,14 @@ class Rig:
 
     @contextlib.asynccontextmanager
     async def running(self):
-        await self.bus.app.start()
-        self.bus.app.flow_control.resume()
         self.pipeline.assign([PartitionId("join", 0), PartitionId("detect", 0)])
-        task = asyncio.create_task(self.pipeline.run())
+        task = asyncio.create_task(run_in_memory(self.bus, self.pipeline))
         await until(lambda: all(p.active for p in self.pipeline.partitions), "the claims")
         try:
             yield self
         finally:
             task.cancel()
             await asyncio.wait([task])
-            await self.bus.app.stop()
 
     async def put(self, batch):
         await self.bus.put("join", BATCHES.encode(batch))

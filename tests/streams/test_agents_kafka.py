@@ -15,7 +15,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
-from rankwatch.streams.agents.kafka import Worker
+from rankwatch.streams.agents.worker import Worker
 from rankwatch.wire import BATCHES
 from tests.support.live_job import SPANS, stuck_job, until
 
@@ -26,14 +26,14 @@ from faust.transport.consumer import Consumer
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.store import RedisStore
-from rankwatch.streams.agents import kafka
+from rankwatch.streams.agents import worker
 
 async def main(address, url, prefix):
     Consumer._drain_messages = lambda *_: asyncio.Event().wait()
-    kafka._STILL_S = 1
+    worker._STILL_S = 1
     settings = Settings(redis=url, prefix=prefix)
     store = RedisStore(connect(settings), settings)
-    await kafka.Worker(settings, store, [address], 1, patience_s=4).run()
+    await worker.Worker(settings, store, [address], 1, patience_s=4).run()
 
 asyncio.run(main(*sys.argv[1:]))
 """

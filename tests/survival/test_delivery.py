@@ -15,7 +15,8 @@ from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents.fetching import FETCH_BYTES
-from rankwatch.streams.agents.kafka import KafkaBus, Worker
+from rankwatch.streams.agents.kafka import KafkaBus
+from rankwatch.streams.agents.worker import Worker
 from rankwatch.wire import BATCHES
 from tests.support.live_job import SPANS, stuck_job, until
 
@@ -64,11 +65,11 @@ def test_messages_that_the_consumer_discards_are_read_again(
     messages, to_discard = KafkaBus.messages, {0, 1, 150}
 
     def as_in_a_rebalance(bus, event):
-        for partition, offset, frame in messages(bus, event):
-            if event.message.topic == settings.events_topic and offset in to_discard:
-                to_discard.remove(offset)
+        for message in messages(bus, event):
+            if event.message.topic == settings.events_topic and message.offset in to_discard:
+                to_discard.remove(message.offset)
             else:
-                yield partition, offset, frame
+                yield message
 
     monkeypatch.setattr(KafkaBus, "messages", as_in_a_rebalance)
     batches = [replace(stuck_job(0), job=f"job-{number}") for number in range(300)]

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from rankwatch.limits import MAX_WORLD
 from rankwatch.producers.formats.base.format import Output
+from rankwatch.producers.formats.base.times import iso_time
 from rankwatch.units import SECOND
 
 _DATED = re.compile(
@@ -32,7 +33,7 @@ def time_in(prefix: str, zoned_only: bool = False) -> int | None:
     if zoned_only and not (zone or epoch):
         return None
     try:
-        seconds = int(epoch or datetime.fromisoformat(f"{date}T{clock}{zone}").timestamp())
+        seconds = int(epoch or iso_time(f"{date}T{clock}{zone}").timestamp())
     except (ValueError, OverflowError):
         return None
     if not 0 <= seconds <= _LATEST_S:

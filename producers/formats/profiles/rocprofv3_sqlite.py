@@ -1,8 +1,11 @@
 """rocprofv3's default output since ROCm 7.0: a rocpd database, which is opened in memory."""
 
 import sqlite3
+import sys
+import tempfile
 from collections import defaultdict
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 
 import msgspec
@@ -47,10 +50,8 @@ class RocpdReader(Document):
         data[18:20] = b"\1\1"  # A database in memory cannot be in write-ahead mode.
         checks, most = count(), len(data) * _STEPS_PER_BYTE // _STEPS_PER_CHECK
         try:
-            with closing(sqlite3.connect(":memory:")) as database:
-                database.deserialize(data)
+            with _opened(data) as database:
                 database.text_factory = lambda text: text.decode(errors="replace")
-                database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
                 database.set_progress_handler(lambda: next(checks) > most, _STEPS_PER_CHECK)
                 runs = self._runs(database)
         except (sqlite3.Error, msgspec.ValidationError, UnicodeError) as error:
@@ -76,6 +77,21 @@ class RocpdReader(Document):
             except (msgspec.ValidationError, ValueError) as error:
                 self._out.skip(1, f"record {number}: {error}")
         return list(runs.values())
+
+
+@contextmanager
+def _opened(data: bytearray) -> Iterator[sqlite3.Connection]:
+    if sys.version_info >= (3, 11):
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.deserialize(data)
+            database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
+            yield database
+    else:  # Python 3.10 opens only files, and keeps SQLite's own limit of 1 GB for a value.
+        with tempfile.NamedTemporaryFile(prefix="rankwatch-") as copy:
+            copy.write(data)
+            copy.flush()
+            with closing(sqlite3.connect(copy.name)) as database:
+                yield database
 
 
 def _rank_in(environment: str) -> int | None:

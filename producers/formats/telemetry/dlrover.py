@@ -12,6 +12,7 @@ from rankwatch.events import TRACE_VERSION, Begin, Event, Exit, Meta, Note, Off
 from rankwatch.limits import MAX_WORLD
 from rankwatch.pairing import SpanIds
 from rankwatch.producers.formats.base.format import Output
+from rankwatch.producers.formats.base.times import iso_time
 from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
 from rankwatch.units import SECOND
 
@@ -23,7 +24,7 @@ _TEXT = re.compile(
 _TEXT_START = re.compile(r"\[\d{4}-\d\d-\d\dT[\d:.]*(?:\]?$|\] \[[0-9a-f]*(?:\]|$))", re.I)
 _JSON_START = re.compile(r'\{\s*"(?:pid|event_id)"|\{.*"event_(?:id|type)"', re.IGNORECASE)
 _JSON_KEYS = ("event_time", "event_id", "target", "name", "event_type")
-_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity', re.IGNORECASE)
+_STRING_OR_NAN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)|NaN|-?Infinity', re.IGNORECASE)
 _FILE_NAME = re.compile(r"events_(\d{1,7})(?:_(\d{1,10}))?(?!\d)", re.IGNORECASE)
 
 _PHASES = {
@@ -106,7 +107,7 @@ class DlroverReader(LineReader):
         record = _parse(text)
         if record is None:
             return
-        moment = datetime.fromisoformat(record.time.upper())
+        moment = iso_time(record.time.upper())
         trainer = self._trainer(record, moment)
         if trainer is None:
             return

@@ -22,7 +22,7 @@ _METRIC = re.compile(
     re.IGNORECASE,
 )
 _SAMPLE = re.compile(r"\s*(?:\{(.*)\})?\s*([^\s{}]+)(?:\s+(\d{1,16}))?")
-_LABEL = re.compile(r'\b(\w+)\s*=\s*"((?:[^"\\]|\\.)*+)"')
+_LABEL = re.compile(r'\b(\w+)\s*=\s*"([^"\\]*(?:\\.[^"\\]*)*)"')
 _EXPORTER = re.compile(r'(?:DCGM_FI_\w+|XPU_TIMER_\w+)\{\w+="|\w+\{.*\bgpu_id="', re.IGNORECASE)
 _NO_READING = 2e9  # The exporters' marks for it lie just under 2**31, 2**47, 2**63 and 2**64.
 _MOST = 1.05  # Counters that are sampled apart can add up to a little more than the whole.

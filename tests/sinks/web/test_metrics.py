@@ -5,7 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lab.hung_job import HANG, RESOLVED, report
 from rankwatch.sinks.web import metrics
-from rankwatch.streams.agents.health import Health
+from rankwatch.streams.runner.health import Health
 from scripts import fetch
 
 HOSTILE = 'a"} 1\n# \\ 名'

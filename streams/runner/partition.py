@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from rankwatch.errors import FormatError, ServiceError, TooNewError
 from rankwatch.incidents import Change
 from rankwatch.ports import FencedError, Lease, StateStore
-from rankwatch.streams.agents.bus import Bus, PartitionId
-from rankwatch.streams.agents.health import Monitor, describe
-from rankwatch.streams.agents.sender import WindowSender
+from rankwatch.streams.runner.bus import Bus, PartitionId
+from rankwatch.streams.runner.health import Monitor, describe
+from rankwatch.streams.runner.sender import WindowSender
+from rankwatch.tasks import timeout
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +72,6 @@ class Partition(ABC):
     def _restore(self, snapshot: bytes | None) -> None: ...
 
     @abstractmethod
-    def _apply(self, frame: bytes) -> None: ...
-
-    @abstractmethod
     def _snapshot(self) -> bytes: ...
 
     def _queue_windows(self) -> None:  # noqa: B027
@@ -95,26 +93,20 @@ class Partition(ABC):
         self._ends.append((asked_at, end))
         self._pass_ends()
 
-    async def receive(self, offset: int, frame: bytes | None) -> None:
+    async def accepts(self, offset: int) -> bool:
+        """Whether the message at `offset` is the next to apply. If so, apply it with no await."""
         await self._claim_ended.wait()
         if not self.active:
-            return  # The next owner reads it again.
+            return False  # The next owner reads it again.
         if offset > self._position and await self._comes_again(offset):
-            return
+            return False
         self._passed_over = None
         self.moved_at = time.monotonic()
         if offset < self._position:
             self._monitor.health.replayed += 1
-            return
+            return False
         self._skip_to(offset)
-        self._monitor.health.messages += 1
-        try:
-            self._apply(frame or b"")
-        except Exception as error:
-            reason = str(error) if isinstance(error, FormatError) else describe(error)
-            self._monitor.trouble("set_aside", f"{self.id}, offset {offset}: {reason}")
-        self._position = offset + 1
-        self._pass_ends()
+        return True
 
     async def release(self) -> None:
         """Stop, and leave the newest state for the next owner if the services answer in time."""
@@ -128,8 +120,8 @@ class Partition(ABC):
             return
         self._committer = None
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RELEASE_S):
+            with contextlib.suppress(asyncio.TimeoutError):
+                async with timeout(_RELEASE_S):
                     if await self._attempt(self._checkpoint(lease)):
                         await self._attempt(self._publish(lease))
                     if self._committer:
@@ -137,6 +129,18 @@ class Partition(ABC):
         finally:
             if self._committer:
                 self._committer.cancel()
+
+    @contextlib.contextmanager
+    def _applying(self, offset: int) -> Iterator[None]:
+        """Moves past the message at `offset`. One that makes the stage raise is set aside."""
+        self._monitor.health.messages += 1
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, FormatError) else describe(error)
+            self._monitor.trouble("set_aside", f"{self.id}, offset {offset}: {reason}")
+        self._position = offset + 1
+        self._pass_ends()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -183,11 +187,11 @@ class Partition(ABC):
             if not await self._attempt(self._claim()):
                 await asyncio.sleep(_RETRY_S)
         while self._lease is not None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._save_at - time.monotonic()):
+            with contextlib.suppress(asyncio.TimeoutError):
+                async with timeout(self._save_at - time.monotonic()):
                     await self._wake.wait()
             self._wake.clear()
-            if not await self._attempt(self._store(self._lease)):
+            if self._lease and not await self._attempt(self._store(self._lease)):
                 await asyncio.sleep(_RETRY_S)
 
     async def _attempt(self, work: Awaitable[object]) -> bool:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from rankwatch.errors import ServiceError
-from rankwatch.streams.agents.bus import Bus, Outgoing, TooLargeError
-from rankwatch.streams.agents.health import Monitor
+from rankwatch.streams.runner.bus import Bus, Outgoing, TooLargeError
+from rankwatch.streams.runner.health import Monitor
 from rankwatch.windows import Pulse, Windows
 from rankwatch.wire import WINDOWS, frames
 

@@ -1,53 +1,43 @@
-"""The agents on in-memory channels, with one partition each and no broker."""
+"""The stages on in-memory queues, with one partition each and no broker."""
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
-
-import faust
-from faust.app import base
+from collections.abc import Callable, Collection, Mapping
 
 from rankwatch.batches import Batch
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import App, Incoming, Outgoing, PartitionId, Stage
-from rankwatch.streams.agents.pipeline import Pipeline
-from rankwatch.streams.agents.stages import Observers
-from rankwatch.wire import BATCHES
+from rankwatch.streams.runner.bus import Incoming, Outgoing, PartitionId, Stage
+from rankwatch.streams.runner.pipeline import Pipeline
+from rankwatch.streams.runner.stages import Observers
+from rankwatch.tasks import first_to_end
+from rankwatch.wire import frames
 
 _STAGES: tuple[Stage, ...] = ("join", "detect")
 _FEED_LATE_S = 2
-
-
-class _BrokerlessApp(App):
-    class BootStrategy(base.BootStrategy):
-        enable_kafka = False
+_QUEUED_MESSAGES = 64
 
 
 class MemoryBus:
-    """Channels have no offsets, so a message's key is its number."""
+    """A queue for each stage. A message's offset is its number."""
 
     detect_partitions = 1
 
     def __init__(self) -> None:
-        self.app: faust.App = _BrokerlessApp("rankwatch")
         self.read_to_end_at = float("-inf")
-        self._channels = {stage: self.app.channel(maxsize=64) for stage in _STAGES}
+        self._queues = {stage: asyncio.Queue[Incoming](_QUEUED_MESSAGES) for stage in _STAGES}
         self._in_order = {stage: asyncio.Lock() for stage in _STAGES}
         self._sent = dict.fromkeys(_STAGES, 0)
 
-    def channel(self, stage: Stage) -> faust.ChannelT[Any]:
-        return self._channels[stage]
-
-    def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
-        yield 0, int(event.message.key or 0), event.message.value
-
     async def put(self, stage: Stage, frame: bytes) -> None:
         async with self._in_order[stage]:
-            await self._channels[stage].send(key=b"%d" % self._sent[stage], value=frame)
+            await self._queues[stage].put(Incoming(0, self._sent[stage], frame))
             self._sent[stage] += 1
+
+    async def get(self, stage: Stage) -> Incoming:
+        await asyncio.sleep(0)  # A full queue never waits, and would hold up the timers.
+        return await self._queues[stage].get()
 
     async def send(self, message: Outgoing) -> None:
         await self.put("detect", message.frame)
@@ -74,7 +64,7 @@ class MemoryBus:
 
 
 class LocalAgents:
-    """Both agents, fed by the caller. Build it inside the running loop."""
+    """Both stages, fed by the caller. Build it inside the running loop."""
 
     def __init__(
         self,
@@ -89,21 +79,40 @@ class LocalAgents:
         self._started = asyncio.Event()
 
     async def feed(self, batches: list[Batch], behind: bool = False) -> None:
-        """Hand over the result of one poll, even an empty one. Waits while the agents are busy."""
+        """Hand over the result of one poll, even an empty one. Waits while the stages are busy."""
         await self._started.wait()
         for batch in batches:
-            await self._bus.put("join", BATCHES.encode(batch))
+            for frame in frames(batch):
+                await self._bus.put("join", frame)
         if not behind:
             self._bus.read_to_end_at = time.monotonic() + self._poll_s
 
     async def run(self) -> None:
         """Run until cancelled."""
-        app = self._bus.app
-        try:
-            await app.start()
-            app.flow_control.resume()  # On Kafka, the first assignment does this.
-            self.pipeline.assign(PartitionId(stage, 0) for stage in _STAGES)
-            self._started.set()
-            await self.pipeline.run()
-        finally:
-            await app.stop()
+        self.pipeline.assign(PartitionId(stage, 0) for stage in _STAGES)
+        self._started.set()
+        await run_in_memory(self._bus, self.pipeline)
+
+
+async def run_in_memory(bus: MemoryBus, pipeline: Pipeline) -> None:
+    """Bring `pipeline` its messages, as the Faust agents do from Kafka, until cancelled."""
+
+    async def join() -> None:
+        while True:
+            message = await bus.get("join")
+            if partition := await pipeline.join_partition_for(message):
+                partition.join_by_correlation_id(message)
+
+    async def detect() -> None:
+        while True:
+            message = await bus.get("detect")
+            if partition := await pipeline.detect_partition_for(message):
+                partition.add_windows(message)
+
+    # They outlive the pipeline, whose last checkpoint needs room in the queue of windows.
+    consuming = asyncio.create_task(first_to_end(join(), detect()))
+    try:
+        await first_to_end(pipeline.run(), asyncio.shield(consuming))
+    finally:
+        consuming.cancel()
+        await asyncio.wait([consuming])

@@ -1,4 +1,4 @@
-"""How the agents themselves are doing."""
+"""How the stages themselves are doing."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ class Monitor:
         now = time.monotonic()
         if now - self._logged_at.get(counter, -_REPEAT_AFTER_S) >= _REPEAT_AFTER_S:
             self._logged_at[counter] = now
-            cause = sys.exception() if log.isEnabledFor(logging.DEBUG) else None
+            cause = sys.exc_info()[1] if log.isEnabledFor(logging.DEBUG) else None
             log.warning("%s (%s: %d)", text, counter, total, exc_info=cause)
 
     async def report_forever(self, store: StateStore) -> None:

@@ -1,7 +1,16 @@
-"""Running several endless jobs side by side."""
+"""Running asyncio jobs side by side, and with a time limit."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable
+
+# Catch `asyncio.TimeoutError` around it: before Python 3.11 that is not the builtin TimeoutError.
+if sys.version_info >= (3, 11):
+    from asyncio import timeout
+else:
+    from async_timeout import timeout
+
+__all__ = ["first_to_end", "timeout"]
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:

@@ -1,22 +1,19 @@
-"""The two agents, and the clocks that drive their partitions."""
+"""The partitions of both stages, and the timers that drive them."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
-
-import faust
+from collections.abc import Callable, Iterable
 
 from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
-from rankwatch.streams.agents.bus import Bus, Incoming, PartitionId
-from rankwatch.streams.agents.health import Monitor
-from rankwatch.streams.agents.partition import Context, Partition
-from rankwatch.streams.agents.sender import WindowSender
-from rankwatch.streams.agents.stages import DetectPartition, JoinPartition, Observers
-from rankwatch.streams.agents.tasks import first_to_end
+from rankwatch.streams.runner.bus import Bus, Incoming, PartitionId
+from rankwatch.streams.runner.health import Monitor
+from rankwatch.streams.runner.partition import Context, Partition
+from rankwatch.streams.runner.sender import WindowSender
+from rankwatch.streams.runner.stages import DetectPartition, JoinPartition, Observers
+from rankwatch.tasks import first_to_end
 
 _FLUSH_S = 0.25
 _TICK_S = 0.5
@@ -25,7 +22,7 @@ _PULSE_S = 1.0
 
 
 class Pipeline:
-    """Attaches the agents to the bus's app. They work on the partitions given to `assign`."""
+    """Holds the partitions given to `assign`. The caller brings them their messages."""
 
     def __init__(
         self,
@@ -44,8 +41,6 @@ class Pipeline:
         self._sender = WindowSender(bus, self._monitor)
         self._joins: dict[int, JoinPartition] = {}
         self._detects: dict[int, DetectPartition] = {}
-        bus.app.agent(bus.channel("join"), name="join")(self._join)
-        bus.app.agent(bus.channel("detect"), name="detect")(self._detect)
 
     @property
     def partitions(self) -> list[Partition]:
@@ -101,23 +96,20 @@ class Pipeline:
             finally:
                 sending.cancel()
 
-    async def _join(self, stream: faust.StreamT[Any]) -> None:
-        async for number, offset, frame in self._messages(stream):
-            partition = self._joins.get(number)
-            if self._sender.full:
-                await self._sender.room()
-            if partition:
-                await partition.receive(offset, frame)
+    async def join_partition_for(self, message: Incoming) -> JoinPartition | None:
+        """The partition that must apply `message` now, or None if it is to be passed over.
 
-    async def _detect(self, stream: faust.StreamT[Any]) -> None:
-        async for number, offset, frame in self._messages(stream):
-            if partition := self._detects.get(number):
-                await partition.receive(offset, frame)
+        Waits while too many windows are unsent.
+        """
+        partition = self._joins.get(message.partition)
+        if self._sender.full:
+            await self._sender.room()
+        return partition if partition and await partition.accepts(message.offset) else None
 
-    async def _messages(self, stream: faust.StreamT[Any]) -> AsyncIterator[Incoming]:
-        async for event in stream.events():
-            for message in self._bus.messages(event):
-                yield message
+    async def detect_partition_for(self, message: Incoming) -> DetectPartition | None:
+        """The partition that must apply `message` now, or None if it is to be passed over."""
+        partition = self._detects.get(message.partition)
+        return partition if partition and await partition.accepts(message.offset) else None
 
     def _flush(self) -> None:
         for partition in self._joins.values():

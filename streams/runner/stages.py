@@ -8,11 +8,11 @@ from rankwatch.incidents import Change
 from rankwatch.ports import Lease
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport
-from rankwatch.streams.agents.bus import PartitionId
-from rankwatch.streams.agents.partition import Context, Partition
-from rankwatch.streams.agents.sender import WindowSender
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.runner.bus import Incoming, PartitionId
+from rankwatch.streams.runner.partition import Context, Partition
+from rankwatch.streams.runner.sender import WindowSender
 from rankwatch.windows import Windows
 from rankwatch.wire import BATCHES, WINDOWS
 
@@ -31,6 +31,12 @@ class JoinPartition(Partition):
     def __init__(self, partition_id: PartitionId, context: Context, sender: WindowSender) -> None:
         super().__init__(partition_id, context, sender)
         self._in_last_pulse = False
+
+    def join_by_correlation_id(self, message: Incoming) -> None:
+        """Pair each begin with its end, and queue the per-rank windows that are due."""
+        with self._applying(message.offset):
+            for batch in BATCHES.decode_in_parts(message.frame):
+                self._sender.put(self._joiner.apply(batch, time.time_ns()))
 
     def flush(self) -> None:
         if self.active and not self._sender.full:
@@ -57,10 +63,6 @@ class JoinPartition(Partition):
     def _restore(self, snapshot: bytes | None) -> None:
         self._joiner = Joiner(self.id.partition, snapshot)
 
-    def _apply(self, frame: bytes) -> None:
-        for batch in BATCHES.decode_in_parts(frame):
-            self._sender.put(self._joiner.apply(batch, time.time_ns()))
-
     def _queue_windows(self) -> None:
         self._sender.put(self._windows(force=True))
 
@@ -75,6 +77,11 @@ class DetectPartition(Partition):
         super().__init__(partition_id, context)
         self._rules_for = rules_for
         self._reports: dict[str, JobReport] = {}
+
+    def add_windows(self, message: Incoming) -> None:
+        """Give the judge windows or a pulse. The next `tick` reaches the verdicts."""
+        with self._applying(message.offset):
+            self._judge.apply(WINDOWS.decode(message.frame), time.time_ns())
 
     def tick(self, observers: Observers) -> None:
         if not self.active:
@@ -99,9 +106,6 @@ class DetectPartition(Partition):
 
     def _restore(self, snapshot: bytes | None) -> None:
         self._judge = Judge(self._rules_for, snapshot)
-
-    def _apply(self, frame: bytes) -> None:
-        self._judge.apply(WINDOWS.decode(frame), time.time_ns())
 
     def _snapshot(self) -> bytes:
         return self._judge.snapshot()
