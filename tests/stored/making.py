@@ -7,10 +7,10 @@ Rank 1 is slow from the start. Rank 3 then stays in its data loader until the ha
 import asyncio
 import gzip
 import tempfile
-from contextlib import chdir
 from pathlib import Path
 
 import orjson
+import pytest
 from msgspec.structs import replace
 
 from lab.slack import FakeSlack
@@ -82,7 +82,8 @@ def write_samples(folder):
     (folder / "traces").mkdir(parents=True)
     (folder / "later").mkdir()
     traces = {f"rank-{rank}.jsonl": _trace(rank) for rank in range(WORLD)}
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(scratch)
         stages = _run(traces)
         checkpoint = Path("state/checkpoint.json").read_bytes()
         # Like a skipped line, a checkpoint names its files by absolute path.

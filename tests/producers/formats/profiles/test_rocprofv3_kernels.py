@@ -1,6 +1,7 @@
 import gzip
 import sqlite3
 from contextlib import closing
+from tempfile import NamedTemporaryFile
 
 import orjson
 import pytest
@@ -89,7 +90,7 @@ def results():
 
 
 def database(*changes):
-    with closing(sqlite3.connect(":memory:")) as db:
+    with NamedTemporaryFile() as file, closing(sqlite3.connect(file.name)) as db:
         db.executescript("""
             CREATE TABLE rocpd_info_process AS SELECT 'g' guid, '{"RANK": "3"}' environment;
             CREATE VIEW processes AS SELECT 'g' guid, 41 pid, 'node-1' hostname;
@@ -103,7 +104,7 @@ def database(*changes):
         db.commit()
         for change in changes:
             db.executescript(change)
-        return db.serialize()
+        return file.read()
 
 
 def kernels_in(events):
