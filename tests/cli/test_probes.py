@@ -16,9 +16,9 @@ from scripts.localservices import Redis, free_port
 BLOCKING_WORKER = """
 import signal, threading
 from rankwatch.cli.commands import worker
-from rankwatch.streams.agents import watchdog, worker
+from rankwatch.streams.agents import watchdog, worker as member
 
-worker.Watchdog = lambda patience_s: watchdog.Watchdog(6, lambda reason: None)
+member.Watchdog = lambda patience_s: watchdog.Watchdog(6, lambda reason: None)
 signal.signal(signal.SIGUSR1, lambda *_: threading.Event().wait())
 worker.command()
 """

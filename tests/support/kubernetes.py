@@ -40,7 +40,7 @@ def tool(name):
 
 
 def documents(text):
-    return [document for document in YAML(typ="safe").load_all(text) if document]
+    return [document for document in YAML(typ="safe", pure=True).load_all(text) if document]
 
 
 def find(objects, kind, name):
