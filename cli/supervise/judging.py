@@ -12,9 +12,9 @@ from rankwatch.cli.supervise.election import Election
 from rankwatch.cli.supervise.processes import say
 from rankwatch.cli.supervise.traces import Links, OwnTraces
 from rankwatch.incidents import Change
+from rankwatch.lifecycle import ENDED_STATES
 from rankwatch.settings import Settings
 from rankwatch.sinks.delivery.wording import gpu_time
-from rankwatch.sinks.redis.queries import ENDED_STATES
 from rankwatch.status import JobReport, JobStatus
 from rankwatch.streams.detect.judge import relax_collector
 from rankwatch.units import counted
