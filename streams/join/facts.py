@@ -6,7 +6,7 @@ from rankwatch.events import Event, Exit, Gauge, Heartbeat, Note, Off, Timeout
 
 MAX_TEXT_CHARS = 300
 _MAX_NOTES = 8
-_MAX_DETAILS = 12
+_MAX_DETAILS = 48
 _MAX_GAUGES = 256
 
 

@@ -74,3 +74,33 @@ def test_an_uncaught_exception_is_noted_with_the_users_line(tmp_path, spawn, err
     note, ending = (record for record in trace[1:] if record["ev"] != "hb")
     assert only([note], "note", kind="error", text=f"{text} (train.py:1 in load)")
     assert ending["code"] == 1
+
+
+CAUGHT = "try: load()\nexcept ValueError as error: "
+IN_A_CHILD = """
+import multiprocessing
+def rank():
+    session.start(make_torch(), identity.meta(0, 1, None, False))
+    load()
+child = multiprocessing.get_context("fork").Process(target=rank)
+child.start(), child.join(), sys.exit(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "text"),
+    [
+        (CAUGHT + "sys.exit(1)", "ValueError: bad"),
+        (CAUGHT + "os._exit(1)", "ValueError: bad"),
+        (CAUGHT + "raise OSError('failed') from error", "OSError: failed, after ValueError: bad"),
+        (IN_A_CHILD, "ValueError: bad"),
+    ],
+    ids=["exit", "hard exit", "raised again", "multiprocessing"],
+)
+def test_a_caught_exception_that_ends_the_rank_is_noted(tmp_path, spawn, code, text):
+    script = tmp_path / "train.py"
+    script.write_text(f"def load(): raise ValueError('bad'){START.format(before='')}{code}")
+    env = {"RANKWATCH_TRACE_DIR": tmp_path, "PYTHONPATH": ROOT}
+    assert spawn(program=[sys.executable, script], env=env).wait(60) == 1
+    trace = [record for path in tmp_path.glob("default/rank*") for record in records(path)]
+    assert [note["text"] for note in only(trace, "note")] == [f"{text} (train.py:1 in load)"]

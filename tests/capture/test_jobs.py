@@ -1,7 +1,6 @@
 """Real gloo jobs, in a Python where rankwatch is not installed."""
 
 import re
-import shutil
 
 import orjson
 import pytest
@@ -12,7 +11,6 @@ from tests.support.torch_jobs import (
     EXAMPLE,
     PROGRAMS,
     QUIET,
-    ROOT,
     TIMEOUT_S,
     only,
     python,
@@ -146,8 +144,6 @@ def by_variables(tmp_path):
 
 
 def test_marks_a_failed_call_a_second_initialisation_and_a_full_disk(tmp_path, spawn, by_variables):
-    shutil.copytree(ROOT / "core", tmp_path / "library" / "rankwatch")
-    by_variables["PYTHONPATH"] = f"{by_variables['PYTHONPATH']}:{tmp_path / 'library'}"
     job = spawn(program=[python(), PROGRAMS / "alone.py"], env=by_variables)
     assert job.wait(TIMEOUT_S) == 0
 
@@ -161,6 +157,36 @@ def test_marks_a_failed_call_a_second_initialisation_and_a_full_disk(tmp_path, s
     assert "root" in only(first, "E", id=refused["id"])[0]["error"]
     assert first[0]["proc"] != second[0]["proc"]
     assert second[-1]["ev"] == "off"
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_only_an_installation_replaces_the_captures_api(tmp_path, spawn, by_variables, installed):
+    (tmp_path / "rankwatch").mkdir()
+    if installed:
+        (tmp_path / "rankwatch" / "__init__.py").write_text("__all__ = ['installed']")
+    code = "import rankwatch; print(*rankwatch.__all__)"
+    job = spawn(program=[python(), "-c", code], env=by_variables, cwd=tmp_path)
+    assert job.wait(TIMEOUT_S) == 0
+    assert job.out == ("installed\n" if installed else "phase step\n")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_blocked_loader_shows_its_workers_line(tmp_path, spawn, by_variables, method):
+    spawn(program=[python(), PROGRAMS / "blocked_loader.py", method], env=by_variables)
+    path = tmp_path / "traces/default/rank0.jsonl"
+
+    def last_wait():
+        trace = records(path) if path.exists() else []
+        waits = only(trace, "B", name="data")  # One for the iterator, and one for each batch.
+        return trace[trace.index(waits[6]) :] if len(waits) > 6 else []
+
+    worker, *_ = wait_until(lambda: only(last_wait(), "note", kind="loader"), TIMEOUT_S)
+    assert worker["text"] == "blocked_loader.py:15 in __getitem__"
+    assert worker["detail"][-1].endswith(" in _worker_loop")
+    first, *_, last = only(
+        records(path), "note", kind="stack", text="blocked_loader.py:21 in <module>"
+    )
+    assert first["detail"][0] == "rankwatch:0 in first_batch" != last["detail"][0]
 
 
 def test_an_unknown_torch_reads_as_unobserved(tmp_path, spawn, by_variables):

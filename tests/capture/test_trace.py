@@ -3,13 +3,16 @@
 import errno
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwatch.producers.capture.runtime import identity
-from rankwatch.producers.capture.runtime.stacks import Stacks
+from rankwatch.producers.capture.runtime.flights import Flights
+from rankwatch.producers.capture.runtime.quiet import QuietWatch
+from rankwatch.producers.capture.runtime.stacks import stack_note
 from rankwatch.producers.capture.runtime.steps import Steps
 from rankwatch.producers.capture.runtime.trace import Trace, as_ranges
 from rankwatch.ranks import expand
@@ -97,6 +100,44 @@ def test_one_step_an_iteration(path, program, steps):
     assert [begin["step"] for begin in only(records(path), "B")] == list(range(1, steps + 1))
 
 
+@pytest.mark.parametrize("iteration", [".d" * 5 + ".g", ".g" + ".d" * 5])
+def test_a_gan_with_several_critic_updates_counts_iterations(path, iteration):
+    marker, optimizers = Steps(start(path)), {"d": set(), "g": set()}
+    for letter in iteration * 30:
+        marker.backward() if letter == "." else marker.optimizer_called(optimizers[letter])
+    assert [begin["step"] for begin in only(records(path), "B")] == list(range(1, 31))
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "counter"),
+    [
+        ("transformers/trainer.py", "train", "self.state.global_step"),
+        ("lightning/pytorch/trainer/trainer.py", "fit", "self.global_step"),
+        ("deepspeed/runtime/engine.py", "step", "self.global_steps"),
+        ("megatron/training/training.py", "pretrain", "args.curr_iteration"),
+        ("torchtitan/train.py", "train", "self.step"),
+    ],
+)
+def test_a_resumed_framework_keeps_its_step_numbers(path, file, function, counter):
+    source = f"def {function}(self, args, step):\n for {counter} in (70, 70, 71, 73): step()"
+    scope, marker, optimizer = {}, Steps(start(path)), set()
+    exec(compile(source, f"/site-packages/{file}", "exec"), scope)
+    owner = SimpleNamespace(state=SimpleNamespace())
+    scope[function](owner, owner, lambda: marker.optimizer_called(optimizer))
+    assert [begin["step"] for begin in only(records(path), "B")] == [71, 72, 74]
+
+
+def test_a_deep_stack_keeps_both_ends():
+    wrapper = ("/site-packages/torch/nn/modules/module.py", 1, "_call_impl")
+    layers = [place for line in range(100) for place in (("/model.py", line, "forward"), wrapper)]
+    outer = [("/" + "long/" * 100 + "trainer.py", 5, "evaluate"), ("/train.py", 9, "<module>")]
+    detail = stack_note([*layers, *[("/tree.py", 3, "visit")] * 500, *outer])["detail"]
+    assert len(detail) == 47
+    assert detail[:2] == ["/model.py:0 in forward", "/model.py:1 in forward"]
+    assert detail[-4:-2] == ["/model.py:99 in forward", "/tree.py:3 in visit"]
+    assert detail[-2].endswith("/trainer.py:5 in evaluate")
+
+
 def test_a_stack_is_written_once_for_each_stall(path):
     trace, release, waiting = start(path), threading.Lock(), threading.Event()
 
@@ -107,8 +148,8 @@ def test_a_stack_is_written_once_for_each_stall(path):
     thread = threading.Thread(target=load_batch)
     thread.start()
     waiting.wait()
-    stacks, counts = Stacks(trace, thread.ident), []
-    for times in ([0, 2.5], [3, 10, 100], [101, 103], [104]):
+    stacks, counts = QuietWatch(trace, Flights(trace, None), thread.ident, lambda **_: None), []
+    for times in ([0, 1.5], [2, 10, 100], [101, 102], [103]):
         if times[0] == 101:
             trace.begin(SPAN)
         for now in times:

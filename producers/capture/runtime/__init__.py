@@ -22,6 +22,7 @@ _PATCHES = {
     "torch.distributed.checkpoint.state_dict_saver": "distributed_checkpoints",
     "torch.distributed.checkpoint.state_dict_loader": "distributed_checkpoints",
     "torch.utils.data.dataloader": "data_loaders",
+    "torch.utils.data._utils.worker": "loader_workers",
     "torch._dynamo": "compiler",
 }
 
@@ -49,15 +50,20 @@ class _Finder:
         self._asking: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _PATCHES or name in self._asking:
+        if (name not in _PATCHES and name != "rankwatch") or name in self._asking:
             return None
-        from importlib.util import find_spec
+        from importlib.util import find_spec, spec_from_file_location
 
         self._asking.add(name)
         try:
             spec = find_spec(name)
         finally:
             self._asking.discard(name)
+        if name == "rankwatch":
+            # A folder of that name without code, such as a volume, is no installation.
+            if spec is not None and spec.origin is not None:
+                return spec
+            return spec_from_file_location(name, os.path.join(os.path.dirname(__file__), "api.py"))
         if spec is not None and hasattr(spec.loader, "exec_module"):
             loader: Any = _Loader(spec.loader)
             spec.loader = loader

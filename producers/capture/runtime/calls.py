@@ -157,12 +157,21 @@ class Calls:
         if len(self._groups) >= MAX_GROUPS:
             self._trace.turn_off(f"this rank uses more than {MAX_GROUPS} process groups")
             return None
-        name = "world" if process_group is dist.group.WORLD else clean(key)
+        name = "world" if process_group is dist.group.WORLD else _name(key, process_group)
         with self._trace.lock:
             if key not in self._groups:
                 self._trace.group(name, ranks)
                 self._groups[key] = _Group(name, ranks, backend == "gloo" or "cuda:gloo" in backend)
         return self._groups[key]
+
+
+def _name(key: str, process_group: Any) -> str:
+    """Such as `mesh_tp:4`. All groups of a mesh's dimension share a description, but no key."""
+    description = str(getattr(process_group, "group_desc", ""))
+    # torch's own description of a split group has a count that its members need not agree on.
+    if description in ("", "undefined") or ":split:" in description:
+        return clean(key)
+    return clean(f"{description[:64]}:{key}")
 
 
 def storage(tensor: Any) -> int:

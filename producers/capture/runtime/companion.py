@@ -3,6 +3,8 @@
 A rank cannot do that alone. SIGKILL runs no handler, a Python handler for SIGTERM would keep a rank
 alive while it is stuck in C, and Python tells no exit handler the exit code. `ending.py` starts the
 companion and describes the pipes between the two.
+
+It also writes the signs of work, since a rank that holds the GIL cannot.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from typing import Any
 
 from .memory import MemoryWatch
 from .process import RankProcess
+from .work import WorkWatch
 
 UNKNOWN_SIGNAL = "unknown"
 LONGEST_GRACE_S = 150.0
@@ -65,6 +68,7 @@ class _Companion:
     ) -> None:
         self._rank = RankProcess(pid, mutex)
         self._memory = MemoryWatch(f"/proc/{pid}")
+        self._work = WorkWatch(pid, time.monotonic())
         self._news, self._status, self._answers = news, status, answers
         self._requests = {fd: number for number, fd in requests}
         self._request = StopRequest()
@@ -97,8 +101,16 @@ class _Companion:
                     if "written" not in self._known:
                         self._append({"ev": "off", "reason": "the rank executed another program"})
                     return
+                self._note_work()
         self._read_pipes()
         self._record_death()
+
+    def _note_work(self) -> None:
+        if self._trace is None or "written" in self._known:
+            return
+        if signs := self._work.signs(time.monotonic()):
+            with suppress(OSError):
+                os.write(self._trace, _line(ev="note", kind="work", text=", ".join(signs)))
 
     def _record_death(self) -> None:
         code = _read(self._status)
@@ -133,6 +145,12 @@ class _Companion:
 
     def _learn(self, news: dict[str, Any]) -> None:
         self._known.update(news)
+        if "progress" in news:
+            self._work.progressed(time.monotonic())
+        if "view" in news:
+            self._work.viewed(news["view"], time.monotonic())
+        if "training_thread" in news:
+            self._work.training_thread = news["training_thread"]
         if "progress" in news and self._request.signal:
             self._request.progressed(time.monotonic())
             if not self._request.signal:
@@ -161,11 +179,13 @@ class _Companion:
         if self._trace is None:
             return
         size = os.fstat(self._trace).st_size
-        text = "\n" if size and os.pread(self._trace, 1, size - 1) != b"\n" else ""
-        for record in records:
-            stamped = {"ev": record["ev"], "ts": time.time_ns(), **record}
-            text += json.dumps(stamped, separators=(",", ":")) + "\n"
-        os.write(self._trace, text.encode())
+        newline = b"\n" if size and os.pread(self._trace, 1, size - 1) != b"\n" else b""
+        os.write(self._trace, newline + b"".join(_line(**record) for record in records))
+
+
+def _line(ev: str, **values: Any) -> bytes:
+    record = {"ev": ev, "ts": time.time_ns(), **values}
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 def _read(fd: int) -> bytes:

@@ -2,7 +2,8 @@
 
 These pipes connect the rank with its companion (`companion.py`):
 
-news: the rank says which file is its trace, that it makes progress, and what exit it has written.
+news: the rank says which file is its trace, that it makes progress or what it sees while it makes
+    none, and what exit it has written.
 requests: one for each signal that asks a process to stop. faulthandler writes to it in C, even
     while the rank is stuck, and then passes the signal to whatever would have had it.
 answers: the companion says which request is in force, as one byte. 0 means none.
@@ -20,12 +21,14 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 from .process import hold_mutex
+from .stacks import error_note
 
 _REQUESTS_TO_STOP = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _COMPANION = "import sys; sys.path.append({0!r}); from {1}.companion import main; main()"
@@ -35,6 +38,8 @@ class Ending:
     def __init__(self, finish: Callable[[], None]) -> None:
         """`finish` is called before `os._exit`, which runs no exit handler."""
         self._code = 0
+        self._handled: dict[str, Any] | None = None
+        """The note for an exception that was caught only to exit with a failure."""
         self._pid = os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
         news, self._news = os.pipe()
@@ -55,28 +60,31 @@ class Ending:
 
     def moved(self, path: str | None) -> None:
         with suppress(OSError):
-            self._tell(path=path, inode=path and os.stat(path).st_ino)
-
-    def progressed(self) -> None:
-        self._tell(progress=True)
+            self.tell(path=path, inode=path and os.stat(path).st_ino)
 
     def set_work_done(self, done: bool) -> None:
         """Once the default process group is destroyed, a SIGKILL only clears the process away."""
-        self._tell(work_done=done)
+        self.tell(work_done=done)
 
-    def uncaught(self) -> BaseException | None:
-        """The exception that is ending the program."""
+    def error(self) -> dict[str, Any] | None:
+        """The note for the exception that is ending the program."""
+        error = self._uncaught()
+        if isinstance(error, Exception):
+            return error_note(error)
+        return self._handled if self._code else None
+
+    def _uncaught(self) -> BaseException | None:
         error: BaseException | None = getattr(sys, "last_value", None)
         return None if error is self._earlier_error else error
 
     def conclude(self) -> dict[str, int]:
         """The exit record as far as it is known now. The companion corrects it if need be."""
         ending = {"code": self._code}
-        if (error := self.uncaught()) is not None:
+        if (error := self._uncaught()) is not None:
             ending = {"signal": 2} if isinstance(error, KeyboardInterrupt) else {"code": 1}
         if request := self._request():
             ending["signal"] = request
-        self._tell(written=ending)
+        self.tell(written=ending)
         return ending
 
     def disown(self) -> None:
@@ -97,17 +105,32 @@ class Ending:
             return os.read(self._answers, 1 << 20)[-1]
         return 0
 
-    def _tell(self, **news: object) -> None:
+    def tell(self, **news: object) -> None:
         with suppress(OSError):
             os.write(self._news, json.dumps(news).encode() + b"\n")
 
+    def _keep_handled_error(self) -> None:
+        """`mp.spawn` and Hydra catch a rank's exception, and exit from inside the handler."""
+        error = sys.exc_info()[1]
+        if isinstance(error, Exception):
+            with suppress(Exception):
+                self._handled = error_note(error)
+
     def _watch_exits(self, finish: Callable[[], None]) -> None:
-        real_exit, real_hard_exit = sys.exit, os._exit
+        real_exit, real_hard_exit, real_print = sys.exit, os._exit, traceback.print_exc
+
+        @functools.wraps(real_print)
+        def print_exc(*args: Any, **kwargs: Any) -> None:
+            # A multiprocessing.Process prints its exception, and exits after the handler.
+            if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
+                self._keep_handled_error()
+            real_print(*args, **kwargs)
 
         @functools.wraps(real_exit)
         def soft_exit(status: Any = None, /) -> Any:
             if threading.current_thread() is threading.main_thread():
                 self._code = status & 0xFF if isinstance(status, int) else int(status is not None)
+                self._keep_handled_error()
             real_exit(status)
 
         @functools.wraps(real_hard_exit)
@@ -115,10 +138,11 @@ class Ending:
             with suppress(Exception):
                 if os.getpid() == self._pid:
                     self._code = status & 0xFF
+                    self._keep_handled_error()
                     finish()
             real_hard_exit(status)
 
-        sys.exit, os._exit = soft_exit, hard_exit
+        sys.exit, os._exit, traceback.print_exc = soft_exit, hard_exit, print_exc
 
     def _watch_requests(self) -> None:
         # `signal.signal` looks this function up at each call, however it was imported itself.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from time import monotonic, sleep, time_ns
 from typing import Any
 
@@ -84,12 +85,16 @@ class Flights:
         self._clocks: dict[Any, DeviceClock] = defaultdict(DeviceClock)
         self._sweeping = threading.Lock()
         self._graph_captures = 0
+        self._last_stream: tuple[Any, Any] | None = None
+        """The device and the stream of the newest call."""
         self._overflowed = False
         self._wake = threading.Event()
 
     def event(self, device: Any) -> Any:
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(device))
+        stream = self._cuda.current_stream(device)
+        event.record(stream)
+        self._last_stream = device, stream
         return event
 
     def launched(self, flight: Flight, work: Any) -> None:
@@ -142,6 +147,20 @@ class Flights:
         """The device has started every call up to this id."""
         unstarted = (span for span, flight in self._open.copy().items() if not flight.started)
         return min(unstarted, default=self._trace.last_id + 1) - 1
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._open)
+
+    def device_is_busy(self) -> bool:
+        """Whether the default stream, or that of the newest call, has work left."""
+        if self._last_stream is None:
+            return False
+        device, stream = self._last_stream
+        with self._sweeping, suppress(RuntimeError, AttributeError):
+            if not self._graph_captures:
+                return not (stream.query() and self._cuda.default_stream(device).query())
+        return False
 
     def graph_capture(self, begins: bool) -> None:
         """A query from any thread would invalidate a CUDA graph that is being captured."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import identity, operators, session
+from . import identity, loaders, operators, session
 from .trace import describe, warn
 
 _installed = False
@@ -106,8 +106,37 @@ def distributed_checkpoints(module: Any) -> None:
 
 
 def data_loaders(module: Any) -> None:
-    _as_phase(module.DataLoader, "data", "__iter__")
-    _as_phase(module._BaseDataLoaderIter, "data", "__next__")
+    def wrap(real: Callable[..., Any], is_iterator: bool) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+            now = session.active()
+            if now is None or now.thread != threading.get_ident():
+                return real(self, *args, **kwargs)
+            outer = now.quiet.batch_wait
+            now.quiet.batch_wait = loaders.BatchWait(self if is_iterator else None)
+            try:
+                with now.phase("data"):
+                    return real(self, *args, **kwargs)
+            finally:
+                now.quiet.batch_wait = outer
+
+        return wrapper
+
+    loader, iterator = module.DataLoader, module._BaseDataLoaderIter
+    loader.__iter__ = wrap(loader.__iter__, is_iterator=False)
+    iterator.__next__ = wrap(iterator.__next__, is_iterator=True)
+
+
+def loader_workers(module: Any) -> None:
+    real = module._worker_loop
+
+    @functools.wraps(real)
+    def worker_loop(*args: Any, **kwargs: Any) -> Any:
+        if session.is_helper():
+            loaders.publish_stack()
+        return real(*args, **kwargs)
+
+    module._worker_loop = worker_loop
 
 
 def compiler(dynamo: Any) -> None:

@@ -15,7 +15,7 @@ from .calls import Calls
 from .claim import claim
 from .ending import Ending
 from .flights import Flights
-from .stacks import Stacks, note_error
+from .quiet import QuietWatch
 from .steps import Steps
 from .trace import Trace, clean, fields
 
@@ -35,6 +35,8 @@ class Session:
         self.calls = Calls(trace, self.flights, torch)
         self.steps = Steps(trace)
         self.thread = threading.get_ident()
+        self.quiet = QuietWatch(trace, self.flights, self.thread, _tell)
+        _tell(training_thread=threading.get_native_id())
         self._enqueues = enqueues
         self._phases: set[str] = set()
         self._closed = threading.Event()
@@ -63,11 +65,11 @@ class Session:
             self.trace.end(span, failure)
             del failure  # It would hold this frame, and with it the program's tensors, in a cycle.
 
-    def close(self, ending: dict[str, int], error: BaseException | None = None) -> None:
+    def close(self, ending: dict[str, int], error: dict[str, Any] | None = None) -> None:
         self.flights.sweep()
         self.steps.cancel()
-        if isinstance(error, Exception):
-            note_error(self.trace, error)
+        if error is not None:
+            self.trace.record("note", kind="error", **error)
         self.trace.close("exit", **ending)
         self._closed.set()
         self.flights.stop()
@@ -76,8 +78,7 @@ class Session:
             thread.join(_JOIN_S)
 
     def _beat(self) -> None:
-        trace, stacks = self.trace, Stacks(self.trace, self.thread)
-        progress = trace.last_id
+        trace = self.trace
         try:
             while trace.on:
                 self.flights.sweep(devices=False)  # For a blocking call that nobody waited for.
@@ -85,10 +86,7 @@ class Session:
                     reached = self.flights.reached() if self._enqueues else None
                     newest = trace.last_id if trace.last_id >= 0 else None
                     trace.record("hb", id=newest, reached=reached)
-                if trace.last_id != progress and _ending is not None:
-                    progress = trace.last_id
-                    _ending.progressed()
-                stacks.tick(monotonic())
+                self.quiet.tick(monotonic())
                 self._closed.wait(HEARTBEAT_S)
         except Exception as error:
             trace.fail(error)
@@ -141,11 +139,16 @@ def phase(name: str) -> AbstractContextManager[None]:
     return session.phase(clean(str(name))) if session else nullcontext()
 
 
+def _tell(**news: object) -> None:
+    if _ending is not None:
+        _ending.tell(**news)
+
+
 def _finish() -> None:
     global current
     session, current = current, None
     if session is not None and _ending is not None:
-        session.close(_ending.conclude(), _ending.uncaught())
+        session.close(_ending.conclude(), _ending.error())
 
 
 def _forget() -> None:

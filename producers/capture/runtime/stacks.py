@@ -1,70 +1,87 @@
-"""Tells where a rank is, once it has made no progress for a while or has raised."""
+"""Turns a stack or an exception into the `text` and `detail` of a note."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
 from traceback import walk_stack, walk_tb
 from types import FrameType
+from typing import Any
 
-from .trace import Trace, clean, describe
+from .trace import MAX_NAME_CHARS, clean, describe
 
-_FIRST_AFTER_S = 3.0
-_LONGEST_GAP_S = 30.0
-_MAX_FRAMES = 32
+_INNERMOST, _OUTERMOST = 16, 30
+"""The frames that a deep stack keeps. With two marker lines, they fit the join's 48."""
+_MAX_CAUSES = 16
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_Place = tuple[str, int, str]
+_TORCH_WRAPPERS = frozenset(
+    {"_call_impl", "_wrapped_call_impl", "decorate_context", "decorate_autocast", "inner", "_fn"}
+)
+Place = tuple[str, int, str]
 """File, line and function."""
 
 
-class Stacks:
-    def __init__(self, trace: Trace, thread: int) -> None:
-        self._trace, self._thread = trace, thread
-        self._progress: tuple[int, int] | None = None
-        self._since = self._due = 0.0
-        self._written: list[str] = []
-
-    def tick(self, now: float) -> None:
-        progress = self._trace.last_id, self._trace.ends
-        if progress != self._progress:
-            self._progress, self._written = progress, []
-            self._since, self._due = now, now + _FIRST_AFTER_S
-        elif now >= self._due:
-            self._due = now + min((now - self._since) / 3, _LONGEST_GAP_S)
-            self._write()
-
-    def _write(self) -> None:
-        frame = sys._current_frames().get(self._thread)
-        places = _places(walk_stack(frame)) if frame is not None else []
-        detail = _detail(places)
-        if detail and detail != self._written:
-            self._written = detail
-            self._trace.record("note", kind="stack", text=_own_line(places), detail=detail)
+def places_of(frame: FrameType | None) -> list[Place]:
+    """The stack from `frame` outwards, without the capture's own frames."""
+    return _places(walk_stack(frame)) if frame is not None else []
 
 
-def note_error(trace: Trace, error: BaseException) -> None:
-    places = _places(walk_tb(error.__traceback__))[::-1]
-    try:
-        text = clean(describe(error)).rstrip(": ")
-    except Exception:  # Its `__str__` is the program's code.
-        text = clean(type(error).__name__)
+def stack_note(places: list[Place]) -> dict[str, Any]:
+    return {"text": _own_line(places), "detail": _detail(places)}
+
+
+def error_note(error: BaseException) -> dict[str, Any]:
+    """If `error` was raised in place of another, the note also has that one, and its line."""
+    cause = error
+    for _ in range(_MAX_CAUSES):
+        earlier = cause.__cause__ if cause.__suppress_context__ else cause.__context__
+        if not isinstance(earlier, Exception):
+            break
+        cause = earlier
+    text = _error_text(error)
+    if cause is not error:
+        half = MAX_NAME_CHARS // 2
+        text = f"{text[:half]}, after {_error_text(cause)[:half]}"
+    places = _places(walk_tb(error.__traceback__))
+    if cause is not error:
+        places += _places(walk_tb(cause.__traceback__))
+    places.reverse()
     if places:
         text += f" ({_own_line(places)})"
-    trace.record("note", kind="error", text=text, detail=_detail(places))
+    return {"text": text, "detail": _detail(places)}
 
 
-def _places(frames: Iterable[tuple[FrameType, int]]) -> list[_Place]:
-    places = ((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
+def _error_text(error: BaseException) -> str:
+    try:
+        text = describe(error)
+        # A DataLoader raises its worker's error again, with the worker's traceback as the message.
+        if "in DataLoader worker process" in text:
+            text = str(error).strip().rpartition("\n")[2] + ", in a DataLoader worker"
+        return clean(text).rstrip(": ")
+    except Exception:  # Its `__str__` is the program's code.
+        return clean(type(error).__name__)
+
+
+def _places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
+    places = ((frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames)
     return [place for place in places if not place[0].startswith(_OURS)]
 
 
-def _detail(places: list[_Place]) -> list[str]:
-    return [clean(f"{path}:{line} in {name}") for path, line, name in places[:_MAX_FRAMES]]
+def _detail(places: list[Place]) -> list[str]:
+    """Leaves out torch's call wrappers and the repeats of a recursion, and then the middle."""
+    callers = (
+        (path, line, name)
+        for path, line, name in places[1:]
+        if not (name in _TORCH_WRAPPERS and "/torch/" in path)
+    )
+    kept = list(dict.fromkeys([*places[:1], *callers]))
+    if len(kept) > _INNERMOST + _OUTERMOST:
+        kept[_INNERMOST:-_OUTERMOST] = [("rankwatch", 0, "frames_left_out")]
+    return [clean(f"{path}:{line} in {name}"[-MAX_NAME_CHARS:]) for path, line, name in kept]
 
 
-def _own_line(places: list[_Place]) -> str:
+def _own_line(places: list[Place]) -> str:
     """The first that is the user's, of places that are innermost first."""
     path, line, name = min(places, key=lambda place: _foreignness(place[0]))
     return clean(f"{os.path.basename(path)}:{line} in {name}")

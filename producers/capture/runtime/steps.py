@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from . import frameworks
 from .trace import Trace
 
 _TAKEOVER_CALLS = 16
@@ -15,7 +16,8 @@ class Steps:
     """A step ends at the leading optimizer's first call after a backward pass.
 
     That makes one step of ZeRO-3's many calls, of nested optimizers, and of a GAN's two. The first
-    optimizer to be called leads, until it is freed or has long been left out.
+    optimizer to be called leads, until it is freed or has long been left out. One that is called
+    once for several calls of the leader, as a GAN's generator is, takes the lead.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -27,6 +29,12 @@ class Steps:
         self._backwards = 0
         self._backwards_at_step = self._backwards_at_call = 0
         self._left_out = 0
+        self._run = 0
+        """The steps that the leader has ended since another optimizer was called."""
+        self._yielded_lead = False
+        self._unmarked = 0
+        """Iterations that get no span, because their numbers have been used."""
+        self._framework_step: int | None = None
 
     def backward(self) -> None:
         self._backwards += 1
@@ -38,14 +46,38 @@ class Steps:
         self._backwards_at_call = self._backwards
         if self._leader() is None or self._left_out > _TAKEOVER_CALLS:
             self._leader = weakref.ref(optimizer)
-        if optimizer is not self._leader():
+        if optimizer is not self._leader() and not self._takes_lead(optimizer):
             return
         self._left_out = 0
         # A program that never runs a backward pass computes its gradients in another way.
         if self._backwards == 0 or self._backwards != self._backwards_at_step:
             self._backwards_at_step = self._backwards
-            self._end()
-            self._begin()
+            self._run += 1
+            self._next_step()
+
+    def _takes_lead(self, optimizer: object) -> bool:
+        run, self._run = self._run, 0
+        if self._yielded_lead or self._framework_step is not None or not 1 < run <= _TAKEOVER_CALLS:
+            return False
+        self._leader, self._yielded_lead = weakref.ref(optimizer), True
+        if run == self._number:  # All steps so far were parts of the first iteration.
+            self._unmarked = run
+        return True
+
+    def _next_step(self) -> None:
+        counted = frameworks.current_step()
+        if counted is not None and counted == self._framework_step:
+            return
+        self._framework_step = counted
+        if self._unmarked:
+            self._unmarked -= 1
+            self.cancel()
+            return
+        self._end()
+        if counted is not None:
+            # Numbers never go back, even if the program starts a second trainer.
+            self._number = max(self._number, counted + 1)
+        self._begin()
 
     @contextmanager
     def by_hand(self) -> Iterator[None]:

@@ -81,7 +81,7 @@ class Trace:
         self._segment_bytes = max_bytes // SEGMENTS
         self._header = [_line("meta", v=1, **meta)]
         self._fd = -1
-        self._room = 0
+        self._room = self._size_limit = 0
         self._reserve: IO[bytes] | None = None
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -120,6 +120,11 @@ class Trace:
     def record(self, kind: str, /, **values: Any) -> None:
         with self.lock:
             self._write(_line(kind, **values))
+
+    def count_foreign_writes(self) -> None:
+        """The companion appends notes too, and they count towards the cap."""
+        with self.lock, suppress(OSError):
+            self._room = self._size_limit - os.fstat(self._fd).st_size
 
     def close(self, kind: str, /, **values: Any) -> None:
         """Writes the last record."""
@@ -190,6 +195,7 @@ class Trace:
         fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o644)
         header = b"".join(self._header)
         self._room = max(self._segment_bytes - len(header), self._segment_bytes // 2)
+        self._size_limit = len(header) + self._room
         if self._fd < 0:
             self._fd = fd
         try:
