@@ -180,7 +180,7 @@ def test_a_blocked_loader_shows_its_workers_line(tmp_path, spawn, by_variables, 
         waits = only(trace, "B", name="data")  # One for the iterator, and one for each batch.
         return trace[trace.index(waits[6]) :] if len(waits) > 6 else []
 
-    worker, *_ = wait_until(lambda: only(last_wait(), "note", kind="loader"), TIMEOUT_S)
+    worker, *_ = wait_until(lambda: only(last_wait(), "note", kind="loader"), TIMEOUT_S, "the note")
     assert worker["text"] == "blocked_loader.py:15 in __getitem__"
     assert worker["detail"][-1].endswith(" in _worker_loop")
     first, *_, last = only(

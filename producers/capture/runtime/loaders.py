@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from .process import memory_file
 from .stacks import places_of, stack_note
 
 _FILE = "rankwatch-loader"
@@ -45,8 +46,8 @@ class BatchWait:
 
 def publish_stack() -> None:
     """In a worker: keeps the calling thread's stack readable for the rank."""
-    with suppress(AttributeError, OSError, RuntimeError):
-        arguments = os.memfd_create(_FILE), threading.get_ident()
+    with suppress(ImportError, AttributeError, OSError, RuntimeError):
+        arguments = memory_file(_FILE), threading.get_ident()
         threading.Thread(target=_publish, args=arguments, name=_FILE, daemon=True).start()
 
 

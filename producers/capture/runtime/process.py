@@ -20,6 +20,7 @@ from contextlib import suppress
 from typing import Any
 
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400
+_MFD_CLOEXEC = 0x1
 _SIGKILL_PENDING = 1 << 8
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 0x8
 _PIDFD_INFO = struct.Struct("=Q52xi")
@@ -30,12 +31,22 @@ _LONGEST_EXIT_S = 1.0
 _STATE, _FLAGS, _THREADS, _RSS, _STACK, _PENDING, _EXIT_CODE = 3, 9, 20, 24, 28, 31, 52
 
 
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+    import ctypes
+
+    fd = int(ctypes.CDLL(None).memfd_create(name.encode(), _MFD_CLOEXEC))
+    if fd < 0:
+        raise OSError("cannot create a file in memory")
+    return fd
+
+
 def hold_mutex() -> int:
     """In the rank: locks a robust mutex for good. Returns its memory as a descriptor, or -1."""
     with suppress(ImportError, AttributeError, OSError):
         import ctypes
 
-        fd = os.memfd_create("rankwatch")
+        fd = memory_file("rankwatch")
         os.ftruncate(fd, mmap.PAGESIZE)
         libc, mutex = _map(fd)
         attributes = ctypes.create_string_buffer(64)
