@@ -51,7 +51,10 @@ def start(tmp_path, spawn):
 
     yield start
     for job in jobs:
-        job.process.stop()  # torchrun's workers are in sessions of their own, which only it ends.
+        # torchrun's workers are in sessions of their own, which only it ends. `spawn` kills the
+        # other jobs: a stuck Lightning rank does not end on SIGTERM.
+        if "torch.distributed.run" in job.process.args:
+            job.process.stop()
 
 
 def framework(script, *args):
