@@ -1,19 +1,21 @@
 """The report on one job, and the list of many, as `analyze` and `status` print them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 from rich.text import Text
 
 from rankwatch.cli.render.terminal import Screen, print_incident, text
 from rankwatch.incidents import SEVERITIES, Incident
-from rankwatch.sinks.redis.brief import EXPLAINED, Brief, brief, notability, notable
+from rankwatch.lifecycle import Kind
+from rankwatch.sinks.redis.brief import EXPLAINED, Brief, brief, is_past_pause, notability, notable
 from rankwatch.status import JobReport, JobStatus, Operation, RankStatus, Source, Transfers
 from rankwatch.units import counted, duration
 
 MOST_RANKS = 16
 _MOST_OPERATIONS = 12
 _MOST_TRANSFERS = 12
+_MOST_PAUSES = 3
 _MOST_RESOLVED = 10
 _WIDEST_HOST = 16
 
@@ -54,7 +56,7 @@ def print_job(screen: Screen, cut: Brief, ranks: Sequence[RankStatus], total: in
     if not any(incident.summary == job.summary for incident in job.incidents if incident.is_open):
         screen.line(text(job.summary))
     screen.line(text(_facts(job), "dim"))
-    _print_incidents(screen, job.incidents, cut.waits)
+    _print_incidents(screen, cut)
     _print_ranks(screen, ranks, total)
     by_host = {transfers.name for transfers in job.transfers}
     _print_operations(screen, [each for each in job.operations if each.name not in by_host])
@@ -86,32 +88,42 @@ def _facts(job: JobStatus) -> str:
     facts.append(
         counted(job.spans, "span") + (f" and {job.open_spans:,} open" if job.open_spans else "")
     )
-    facts.append(counted(len(job.incidents), "incident") if job.incidents else "no incident")
+    faults = sum(incident.kind != Kind.PAUSE for incident in job.incidents)
+    facts.append(counted(faults, "incident") if faults else "no incident")
     return ", ".join(facts)
 
 
-def _print_incidents(
-    screen: Screen, incidents: Sequence[Incident], waits: Mapping[str, list[str]]
-) -> None:
-    newest_first = incidents[::-1]
+def _print_incidents(screen: Screen, cut: Brief) -> None:
+    newest_first = [i for i in reversed(cut.status.incidents) if not is_past_pause(i)]
     current = [incident for incident in newest_first if incident.is_open]
     resolved = [incident for incident in newest_first if not incident.is_open]
     for incident in sorted(current, key=lambda i: -SEVERITIES.index(i.severity)):
         screen.blank()
-        _print_incident(screen, incident, waits[incident.id])
+        _print_incident(screen, incident, cut)
     for place, incident in enumerate(resolved[:_MOST_RESOLVED]):
         if place <= EXPLAINED:
             screen.blank()
         if place < EXPLAINED:
-            _print_incident(screen, incident, waits[incident.id])
+            _print_incident(screen, incident, cut)
         else:
             print_incident(screen, incident, details=False)
     print_more(screen, len(resolved) - _MOST_RESOLVED, "earlier incident", "; --json lists them")
+    _print_pauses(screen, list(filter(is_past_pause, cut.status.incidents)))
 
 
-def _print_incident(screen: Screen, incident: Incident, waits: list[str]) -> None:
+def _print_pauses(screen: Screen, pauses: list[Incident]) -> None:
+    """They are no faults, so only the costliest are shown, a line each."""
+    if pauses:
+        screen.blank()
+        costliest = sorted(pauses, key=lambda pause: -pause.gpu_seconds_lost)[:_MOST_PAUSES]
+        screen.field("Pauses", [pause.summary for pause in costliest])
+        print_more(screen, len(pauses) - _MOST_PAUSES, "shorter pause", "; --json lists them")
+
+
+def _print_incident(screen: Screen, incident: Incident, cut: Brief) -> None:
     print_incident(screen, replace(incident, advice=""))
-    screen.field("Waits", waits)
+    screen.field("Stacks", cut.stacks.get(incident.id, ()))
+    screen.field("Waits", cut.waits[incident.id])
     screen.field("Advice", [incident.advice])
 
 

@@ -4,12 +4,14 @@ A hang lists every waiting rank, and its chain lists them again.
 """
 
 import heapq
+import re
 from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from rankwatch.incidents import Incident, Wait
+from rankwatch.incidents import Incident, Stack, Wait
+from rankwatch.lifecycle import Kind
 from rankwatch.ranks import name_ranks
 from rankwatch.status import JobStatus, RankStatus
 from rankwatch.units import counted
@@ -18,6 +20,8 @@ EXPLAINED = 3
 """How many resolved incidents keep their details, as all open ones do."""
 _MOST_LINKS = 8
 _MOST_NAMES = 8
+_MOST_STACKS, _MOST_FRAMES, _FRAMES_OF_OTHERS = 4, 10, 2
+_LIBRARY = re.compile(r"-packages/|/lib/python3[.\d]*/|^<")
 _MOST_NOTABLE_FIRST = ("culprit", "failed", "unobserved", "waiting", "exited", "starting")
 _NOTABILITY = {state: place for place, state in enumerate(_MOST_NOTABLE_FIRST)}
 
@@ -28,14 +32,21 @@ class Brief(msgspec.Struct):
     status: JobStatus
     waits: dict[str, list[str]]
     """Each incident's chain as lines of text, by the incident's id."""
+    stacks: dict[str, list[str]] = {}
+    """The same for its stacks."""
 
 
 def brief(job: JobStatus) -> Brief:
-    recent = [incident.id for incident in job.incidents if not incident.is_open][-EXPLAINED:]
+    recent = [i.id for i in job.incidents if not i.is_open and not is_past_pause(i)][-EXPLAINED:]
     kept = {i.id: i for i in job.incidents if i.is_open or i.id in recent}
     incidents = [_explained(i) if i.id in kept else _bare(i) for i in job.incidents]
     waits = {name: chain_lines(incident.chain) for name, incident in kept.items()}
-    return Brief(replace(job, incidents=incidents), waits)
+    stacks = {name: stack_lines(incident.stacks) for name, incident in kept.items()}
+    return Brief(replace(job, incidents=incidents), waits, stacks)
+
+
+def is_past_pause(incident: Incident) -> bool:
+    return incident.kind == Kind.PAUSE and not incident.is_open
 
 
 def headline(job: JobStatus) -> JobStatus:
@@ -62,6 +73,27 @@ def chain_lines(chain: Sequence[Wait]) -> list[str]:
     return [_link(chain[0]), hidden, *map(_link, chain[1 - _MOST_LINKS :])]
 
 
+def stack_lines(stacks: Sequence[Stack]) -> list[str]:
+    """The first stack with its callers, and the innermost frames of the next few."""
+    lines = []
+    for place, stack in enumerate(stacks[:_MOST_STACKS]):
+        frames = _telling(stack.frames)[: _FRAMES_OF_OTHERS if place else _MOST_FRAMES]
+        lines += [f"{name_ranks(stack.ranks)}:", *(f"  {frame}" for frame in frames)]
+    if len(stacks) > _MOST_STACKS:
+        lines.append(f"... {counted(len(stacks) - _MOST_STACKS, 'more stack')} ...")
+    return lines
+
+
+def _telling(frames: Sequence[str]) -> list[str]:
+    """Of each stretch inside libraries, only the frame that the user's code has called."""
+    foreign = [bool(_LIBRARY.search(frame)) for frame in frames]
+    return [
+        _LIBRARY.split(frame)[-1] if is_foreign and frame[0] != "<" else frame
+        for frame, is_foreign, caller_is in zip(frames, foreign, [*foreign[1:], True], strict=True)
+        if not (is_foreign and caller_is) or all(foreign)
+    ]
+
+
 def _link(wait: Wait) -> str:
     verb = "waits" if len(wait.ranks) == 1 else "wait"
     target = f" for {name_ranks(wait.waits_for)}" if wait.waits_for else ""
@@ -78,6 +110,7 @@ def _explained(incident: Incident) -> Incident:
         culprits=[],
         waiting=[],
         chain=[],
+        stacks=[],
         hosts=_few(incident.hosts),
         pods=_few(incident.pods),
         devices=_few(incident.devices),

@@ -127,7 +127,10 @@ class Handover:
             if (entry := await incident_map.get(change.incident.id))
         ]
         # An ended incident shows no waiting ranks, and there may be thousands.
-        slim = [replace(c, incident=replace(c.incident, waiting=[], chain=[])) for c in changes]
+        slim = [
+            replace(c, incident=replace(c.incident, waiting=[], chain=[], stacks=[]))
+            for c in changes
+        ]
         note = layout.encode(_Note(slim, memories, time.time_ns()))
         with service_errors(self._shown):
             async with self._shown.pipeline() as pipe:

@@ -36,6 +36,7 @@ class Health(msgspec.Struct):
     fenced: int = 0
     windows_dropped: int = 0
     changes_dropped: int = 0
+    judge_errors: int = 0
     kafka_errors: int = 0
     redis_errors: int = 0
     kafka_heard: bool = False

@@ -90,7 +90,9 @@ class DetectPartition(Partition):
         reports: list[JobReport] = []
         now_ns = time.time_ns()
         with self._guarded():
+            errors = self._judge.errors
             changes = self._judge.tick(now_ns, caught_up=self.caught_up)
+            self._monitor.health.judge_errors += self._judge.errors - errors
             reports = self._judge.reports(now_ns, force=bool(changes))
         self._reports.update((report.status.job, report) for report in reports)
         if changes:
