@@ -6,6 +6,7 @@ everything that depends on it.
 
 import random
 from collections import Counter, deque
+from typing import NamedTuple
 
 from lab.sim.program import (
     NEVER,
@@ -48,6 +49,14 @@ class Meeting:
         return NEVER if self.previous.end is None else self.previous.end
 
 
+class Stay(NamedTuple):
+    """A stretch of work on the CPU that is long enough to show in a stack."""
+
+    begin: float
+    end: float
+    op: Host
+
+
 class Rank:
     def __init__(self, engine, rank, start, halt):
         self.rank = rank
@@ -55,6 +64,7 @@ class Rank:
         self.halt = halt
         self.spans = []
         """`[begin, cat, name, end, step]` on the host, or `(begin, cat, name, meeting, ...)`."""
+        self.stays = []
         self.step_starts = []
         self.step_ends = []
         """On the GPU."""
@@ -125,6 +135,8 @@ class Rank:
     def _work_on_host(self, op):
         begin = self.host
         self.host += op.seconds * self._rng.uniform(0.8, 1.0)
+        if op.seconds > 1:
+            self.stays.append(Stay(begin, self.host, op))
         if op.phase:
             self.spans.append([begin, "phase", op.phase, self.host, None])
 

@@ -25,6 +25,10 @@ class Host(NamedTuple):
 
     seconds: float
     phase: str | None = None
+    where: str = "step"
+    """Its stack: a key of `notes.STACKS`."""
+    works: bool = False
+    """It shows signs of work."""
 
 
 class Collective(NamedTuple):

@@ -8,10 +8,11 @@ from operator import itemgetter
 
 import msgspec
 
+from lab.sim.notes import notes
 from lab.sim.program import NEVER
 from lab.sim.spec import JobSpec
 from rankwatch.batches import Batch, Chunk
-from rankwatch.events import Begin, End, Exit, Group, Heartbeat, Meta
+from rankwatch.events import Begin, End, Exit, Group, Heartbeat, Meta, Note
 from rankwatch.ranks import compress
 
 EPOCH_NS = 1_800_000_000 * 10**9
@@ -85,6 +86,10 @@ class Trace:
         if ending.code is not None or ending.signal is not None:
             lines.append((ending.at, Exit(self._ts(ending.at), ending.code, ending.signal)))
         lines.sort(key=_TIME)
+        if spec.stacks:
+            said = notes(rank, [at for at, _ in lines], ending.at)
+            lines += [(at, Note(self._ts(at), *note)) for at, *note in said]
+            lines.sort(key=_TIME)
         if spec.lost or spec.repeated:
             lines = self._damage(lines, rng)
         self.times = [at for at, _ in lines]

@@ -5,6 +5,7 @@ import random
 from lab.sim.engine import Engine
 from lab.sim.program import NEVER, Compute, Program
 from lab.sim.run import Ending, Run, Trace, Truth, numbering, true_ns
+from rankwatch.events import Note
 
 
 class UnfitError(ValueError):
@@ -68,7 +69,9 @@ class Scenario:
             trace = Trace(self.program, rank, ending, numbers, first_host, self.seed)
             self._traces.append(trace)
             self._rank_steps += sum(end < NEVER for end in rank.step_ends)
-            self._still = max(self._still, *trace.times[-1:], trace.start)
+            records = zip(reversed(trace.times), reversed(trace.events), strict=True)
+            last = next((at for at, event in records if type(event) is not Note), trace.start)
+            self._still = max(self._still, last)
         ends = zip(*(rank.step_ends for rank in self.ranks.values()), strict=False)
         self._step_ends += [true_ns(end) for end in map(max, ends) if end < NEVER]
         self._attempts += 1

@@ -47,6 +47,8 @@ class JobSpec:
     heartbeats: bool = True
     heartbeat_marks: bool = True
     """Heartbeats carry `id` and `reached`."""
+    stacks: bool = False
+    """Ranks that stand still write their stack, and signs of work."""
     skew_s: float = 0.0
     lost: float = 0.0
     repeated: float = 0.0

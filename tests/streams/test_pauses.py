@@ -2,6 +2,8 @@
 
 import pytest
 
+from benchmarks import pauses
+from lab.sim import grade, judge
 from rankwatch.activities import Activity, activity_of
 from rankwatch.events import Note
 from tests.support.timeline import Timeline, running
@@ -181,3 +183,16 @@ def test_what_a_stack_shows(calls, activity):
 
 def test_the_first_batch_is_a_loader_s_start():
     assert activity_of(["rankwatch:0 in first_batch", *BATCH]) is Activity.STARTING_LOADER
+
+
+@pytest.mark.parametrize("row", pauses.PAUSES)
+def test_simulated_pauses_raise_no_alert(row):
+    run = pauses.pause_run(row, seed="test")
+    assert {incident.kind for incident in judge(run).status.incidents} == {"pause"}
+
+
+@pytest.mark.parametrize("row", pauses.HANGS)
+def test_simulated_hangs_are_still_named(row):
+    run = pauses.hang_run(row, seed="test")
+    marks = grade(run, judge(run))
+    assert (marks.found, marks.innocent, marks.extra) == (True, set(), 0)
