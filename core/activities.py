@@ -26,6 +26,9 @@ class Activity(Enum):
 
 ORDINARY = frozenset({Activity.FETCHING, Activity.STEPPING})
 
+_WITHIN_A_STEP = (Activity.GENERATING, Activity.COMPILING, Activity.SAVING, Activity.UPLOADING)
+"""A step may hold these. Inside one, a function called `validate` is just a function."""
+
 _ANY = r".*"
 _LIGHTNING = r"(lightning/pytorch|pytorch_lightning)"
 _A = Activity
@@ -100,7 +103,7 @@ def activity_of(frames: Sequence[str]) -> Activity | None:
             return activity
         if activity in ORDINARY:
             ordinary = activity if ordinary is not Activity.FETCHING else ordinary
-        elif ordinary is not Activity.FETCHING:
+        elif ordinary is None or (ordinary is Activity.STEPPING and activity in _WITHIN_A_STEP):
             return activity
     return ordinary
 

@@ -206,7 +206,7 @@ class Casebook(msgspec.Struct):
         )
         case.source, case.place = source, finding.place
         if finding.key in (STALL, PAUSE):
-            stalled = [n for n in finding.waiting or ranks if n in ranks]
+            stalled = [n for n in finding.waiting or finding.culprits or ranks if n in ranks]
             spread = stalled[:: len(stalled) // _SAMPLED_RANKS + 1]
             case.stalled_at = {number: ranks[number].progress for number in spread}
 

@@ -267,11 +267,10 @@ class Job(msgspec.Struct):
             return False
         if case.incident.cause == Cause.GPU_IDLE:
             return self.sources.hardware.is_active
-        if case.incident.kind == Kind.CRASH:
-            if view.ending is Ending.FINISHED and case.incident.cause != Cause.LEFT:
-                return True
-            if view.any_in(*GONE, Condition.UNRESPONSIVE):
-                return False
+        if view.ending is Ending.FINISHED and case.incident.cause != Cause.LEFT:
+            return True
+        if case.incident.kind == Kind.CRASH and view.any_in(*GONE, Condition.UNRESPONSIVE):
+            return False
         return case.has_moved_on(view)
 
     def _note_backlog(self, view: View) -> None:

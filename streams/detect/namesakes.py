@@ -122,6 +122,7 @@ class Namesakes:
                 for job, rival, _ in relations:
                     self._unmix(job, rival, choices[0], window, message, now_ns, rules)
         self._newcomers.pop(process, None)
+        self._owners.clear()  # Or it would keep the processes of every earlier attempt.
         job = choices[0]
         if len(choices) > 1:
             job = max(choices, key=lambda job: _closest(_attempt(job, meta), meta, message.host))
@@ -153,7 +154,6 @@ class Namesakes:
         groups = attempts.attempt.groups.declared()
         # What was learned of the mixture, such as calls that differ, holds for neither job.
         attempts.attempt = Attempt(attempts.attempt.number)
-        self._owners.clear()
         for rank in ranks:
             carrier = Windows(
                 message.job, rank.host, groups=groups, origin=rank.origin, partition=rank.partition

@@ -80,7 +80,9 @@ def _present(status: JobStatus, view: View) -> str:
         if _was_stopped(view):
             return f"Stopped on request{ago}."
         if view.ending is Ending.CANCELLED:
-            return "Its producers were stopped, and no rank recorded an exit. It may still run."
+            return (
+                "Producers were stopped before their ranks recorded an exit. Those may still run."
+            )
         return f"Its traces ended{ago} without an exit record, so how it ended is not known."
     if status.state == State.NO_SIGNAL:
         return f"No rank is seen to run: {exceptions or 'none reports'}."

@@ -17,7 +17,7 @@ PEER = f"{START}\n{BURN}"
 WORKS = {
     BURN: "CPU time",
     "re.match('(a+)+b', 'a' * 64)": "CPU time",
-    f"threading.Thread(target=exec, args=[{BURN!r}]).start()": "CPU time",
+    f"threading.Thread(target=exec, args=[{BURN!r}]).start()": "CPU time of other threads",
     f"subprocess.run([sys.executable, '-c', {BURN!r}])": "CPU time of its children",
     "while True: open('/dev/zero', 'rb').read(1 << 20); time.sleep(0.1)": "bytes read",
     "while True: open(os.devnull, 'wb').write(bytes(1 << 20)); time.sleep(0.1)": "bytes written",

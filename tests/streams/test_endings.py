@@ -403,3 +403,79 @@ def test_a_cancelled_mismatch_resolves_once():
     job.wait(10)
     assert job.verdicts == [("mismatch", "size", [2], "stopped")]
     assert job.announced == ["open", "resolve"]
+
+
+@pytest.mark.parametrize("launcher_answers", [False, True])
+def test_a_rank_that_is_killed_while_it_waits_for_a_save_is_the_culprit(launcher_answers):
+    job = running()
+    job.stall(0)
+    job.begin("phase", "checkpoint", [0])
+    job.wait(20)
+    kill(job, 2, recorded=True)
+    job.wait(0.5)
+    if launcher_answers:
+        job.exit(but=[2], code=None, signal=15)
+    job.wait(20)
+    assert job.verdicts == [("crash", "killed", [2], None)]
+
+
+def test_a_preemption_during_a_save_pages_nobody():
+    job = running()
+    job.stall(0)
+    job.begin("phase", "checkpoint", [0])
+    job.wait(20)
+    job.exit([2, 3], code=None, signal=15)
+    job.end([1], error="Connection reset by peer")
+    job.exit([1], code=1)
+    job.wait(0.5)
+    job.exit([0], code=None, signal=15)
+    job.wait(60)
+    assert (job.status.state, job.changes) == ("stopped", [])
+
+
+@pytest.mark.parametrize("answer_s", [3, 7, 30])
+def test_a_lost_node_is_named_although_the_scheduler_stops_the_rest(answer_s):
+    job = running()
+    job.silent_hosts.add("host-1")
+    job.wait(answer_s)
+    job.exit([0, 1], code=None, signal=15)
+    job.wait(20)
+    assert (job.verdicts, job.status.state) == ([("crash", "killed", [2, 3], None)], "failed")
+
+
+@pytest.mark.parametrize("goodbye", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "verdicts", "state"),
+    [
+        ({"code": None, "signal": 15}, [], "stopped"),
+        ({"code": None, "signal": 9}, [("crash", "killed", [1], None)], "failed"),
+    ],
+)
+def test_a_producer_that_left_long_ago_explains_no_ending(goodbye, ending, verdicts, state):
+    job = running()
+    job.goodbye("host-1") if goodbye else job.silent_hosts.add("host-1")
+    job.steps(50)
+    job.exit([1], **ending)
+    job.wait(0.5)
+    job.exit([0], code=None, signal=15)
+    job.wait(20)
+    assert (job.verdicts, job.status.state) == (verdicts, state)
+
+
+def test_an_early_exit_is_named_although_the_waiting_peers_get_sigterm():
+    job = running()
+    job.stall(1)
+    job.exit([1])
+    job.wait(0.5)
+    job.exit(but=[1], code=None, signal=15)
+    job.wait(10)
+    assert job.verdicts == [("crash", "left", [1], None)]
+
+
+def test_the_first_sigkill_is_named_by_its_own_host_s_clock():
+    job = running()
+    kill(job, 3, recorded=True)
+    job.wait(0.5)
+    kill(job, 0, 1, 2, recorded=True)
+    job.wait(10)
+    assert job.verdicts == [("crash", "killed", [3], None)]

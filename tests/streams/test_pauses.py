@@ -119,6 +119,46 @@ def test_a_rank_that_holds_the_gil_and_works_is_not_frozen():
     assert job.verdicts == [("hang", "unresponsive", [1], None)]
 
 
+def test_a_busy_background_thread_does_not_hide_a_step_that_is_blocked():
+    job = running()
+    hold(job, 1, FORWARD, 3)
+    for _ in range(33):
+        job.ranks[1].write(Note(job.now, "work", "bytes written, CPU time of other threads"))
+        job.wait(1)
+    assert job.verdicts == [("hang", "never_entered", [1], None)]
+
+
+def test_a_long_hang_inside_a_step_that_recovered_does_not_hide_the_next():
+    job = running()
+    hold(job, 1, FORWARD, 170)
+    go_on(job, 1)
+    hold(job, 2, FORWARD, 37)
+    assert job.verdicts[-1] == ("hang", "never_entered", [2], None)
+
+
+def test_a_call_that_all_have_entered_is_a_hang_in_an_evaluation_too():
+    job = running()
+    job.stall()
+    job.wait(3)
+    for rank in job.ranks:
+        at(job, rank, ["/app/train.py:5 in evaluate", MAIN])
+    job.wait(34)
+    assert job.verdicts == [("hang", "all_entered", [], None)]
+
+
+@pytest.mark.parametrize(("frames", "hung"), [(FORWARD, True), (UNKNOWN, False)])
+def test_the_last_rank_is_still_judged_once_the_others_have_finished(frames, hung):
+    job = running()
+    job.exit(but=[0])
+    job.wait(3)
+    at(job, 0, frames)
+    job.wait(100)
+    assert (job.status.state == "hung", job.status.incidents[0].culprits) == (hung, [0])
+    job.exit([0])
+    job.wait(1)
+    assert (job.status.state, job.status.incidents[0].outcome) == ("finished", "recovered")
+
+
 def test_a_rank_stuck_in_a_step_is_named_beside_one_that_saves():
     job = running()
     job.stall(0, 1, 2)
@@ -173,6 +213,7 @@ def test_a_mismatch_shows_the_line_of_each_side():
         ("safetensors/torch.py save_file", "SAVING"),
         ("datasets/arrow_dataset.py map", "PREPROCESSING"),
         ("huggingface_hub/hf_api.py upload_folder", "UPLOADING"),
+        ("my/checks.py validate < my/model.py forward", "STEPPING"),
         ("my/datasets.py map < my/tools.py save", None),
     ],
 )

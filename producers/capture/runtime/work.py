@@ -73,8 +73,8 @@ class WorkWatch:
         seen["CPU time"] = self.training_thread in busy_threads
         # A logger works in bursts, so these count only from their second interval in a row.
         lasting = self._transfers(before, after, beats)
-        if busy_threads:
-            lasting.add("CPU time")
+        if busy_threads - {self.training_thread}:
+            lasting.add("CPU time of other threads")
         if beats and self._children_are_busy(before, after):
             lasting.add("CPU time of its children")
         signs = {sign for sign, shown in seen.items() if shown} | (lasting & self._earlier)

@@ -19,6 +19,8 @@ _MISSED_HEARTBEATS = 4
 _MISSED_ONE_HEARTBEAT = 1.4
 """In intervals between heartbeats, with room for jitter."""
 _USUAL_LAG_NS = 5 * SECOND
+_STEPS_APART = 2
+"""Ranks that train together differ by no more steps than this."""
 _LIKELY_LOST = 0.002
 
 
@@ -124,6 +126,8 @@ class View:
             return Condition.FAILED if rank.failed else Condition.EXITED
         mute_ns = window.now_ns - window.last_ns
         if rank.goodbye_ns is not None:
+            if self._job_went_on_after(rank, rank.goodbye_ns):
+                return Condition.OFF  # Only its producer was stopped.
             died_first = 0 < _MISSED_ONE_HEARTBEAT * window.heartbeat_ns < mute_ns
             certain = died_first and window.off is None and not window.behind
             return Condition.VANISHED if certain and self.records_exits else Condition.LEAVING
@@ -136,6 +140,29 @@ class View:
         if mute_ns > self._heartbeat_ns and 0 < _MISSED_HEARTBEATS * window.heartbeat_ns < mute_ns:
             return Condition.UNRESPONSIVE
         return Condition.ALIVE
+
+    def _job_went_on_after(self, rank: Rank, goodbye_ns: int) -> bool:
+        steps, moved_ns = self._furthest
+        late = moved_ns - goodbye_ns > to_ns(self.rules.stop_grace_s)
+        return late and steps > rank.window.repeats + _STEPS_APART
+
+    @cached_property
+    def _furthest(self) -> tuple[int, int]:
+        """The most steps that a rank has done, and when we last heard of progress."""
+        ranks = self.ranks.values()
+        steps = max((rank.window.repeats for rank in ranks), default=0)
+        return steps, max((rank.moved_ns for rank in ranks), default=0)
+
+    def lost_with_their_node(self) -> list[int]:
+        """The ranks whose producers fell silent, with no goodbye, as the job's progress ended."""
+        steps, moved_ns = self._furthest
+        slack_ns = self._silence_ns + (self.attempt.pace.step_ns or 0)
+        return [
+            number
+            for number in self.seen[Condition.SILENT]
+            if self.is_really_silent(rank := self.ranks[number])
+            and (moved_ns - rank.heard_ns <= slack_ns or steps <= rank.window.repeats + 1)
+        ]
 
     def any_in(self, *conditions: Condition) -> bool:
         return any(self.seen[condition] for condition in conditions)

@@ -63,6 +63,11 @@ class Rank(msgspec.Struct, gc=False):
         return self.window.now_ns - self.window.last_ns
 
     @property
+    def moved_ns(self) -> int:
+        """When it last began or ended a span, on the detect stage's clock."""
+        return self.heard_ns - self.window.quiet_ns
+
+    @property
     def lag_ns(self) -> int:
         """How old its window was when it came: near 0 live, and more for a backlog or old files."""
         return self.clock.lag_ns(self.window, self.heard_ns)

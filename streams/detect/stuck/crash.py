@@ -10,6 +10,7 @@ from rankwatch.incidents import Severity
 from rankwatch.lifecycle import Cause, Ending, Kind
 from rankwatch.streams.detect.attempt.view import GONE, Condition, View
 from rankwatch.streams.detect.base.finding import NOT_MINE, TOO_EARLY, Answer, Finding, first_answer
+from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.stuck import crash_text
 from rankwatch.streams.detect.stuck.deaths import FATAL_SIGNALS, Deaths
 from rankwatch.streams.detect.stuck.stall import Stall
@@ -83,7 +84,10 @@ def _timed_out_on_a_live_rank(deaths: Deaths) -> Answer:
     """Ranks gave up on one that was alive, within a budget that kept us from saying so."""
     view = deaths.view
     stall_ns = to_ns(view.rules.stall_min_s)
-    windows = [deaths.ranks[number].window for number in deaths.failed_first]
+    failed = [deaths.ranks[number] for number in deaths.failed_first]
+    if any(rank.signal in FATAL_SIGNALS for rank in failed):
+        return NOT_MINE  # No timeout ends a rank so: it died, and the wait was its misfortune.
+    windows = [rank.window for rank in failed if _may_have_timed_out(rank)]
     if not any(w.calls and w.last_ns - w.calls[0].begin.ts >= stall_ns for w in windows):
         return NOT_MINE
     if view.restarted:
@@ -100,7 +104,8 @@ def _timed_out_on_a_live_rank(deaths: Deaths) -> Answer:
 def _vanished_before_the_rest_was_stopped(deaths: Deaths) -> Answer:
     """SIGKILL leaves no record where nothing outlives the rank. Its launcher stops the others."""
     vanished = deaths.vanished_before_the_stop
-    whole_hosts = all(deaths.view.condition(n) is Condition.VANISHED for n in vanished)
+    conditions = set(map(deaths.view.condition, vanished))
+    whole_hosts = conditions <= {Condition.VANISHED, Condition.SILENT}
     if not vanished or (_is_most(vanished, deaths) and not whole_hosts):
         return NOT_MINE  # A container that is being stopped takes the last records with it.
     return _finding(deaths, Cause.KILLED, vanished)
@@ -169,7 +174,7 @@ def _left_early(deaths: Deaths) -> Answer:
     explains the waits.
     """
     view, ranks, graph = deaths.view, deaths.ranks, deaths.graph
-    if _is_cancelled(deaths):
+    if _is_cancelled(deaths) and not deaths.terminated:
         return NOT_MINE
     left = {number for number in graph.roots if view.condition(number) is Condition.EXITED}
     exited = {
@@ -192,7 +197,10 @@ def _left_early(deaths: Deaths) -> Answer:
             until_ns = max(heard) - deaths.hold_ns
             needed = exited.keys() & (call.missing or set(call.members) - set(call.finished))
             left.update(number for number in needed if exited[number] <= until_ns)
-    return _finding(deaths, Cause.LEFT, list(left)) if left else NOT_MINE
+    first = deaths.came_before_every_stop(list(left))
+    if not first or (deaths.terminated and deaths.was_stopped_from_elsewhere(first)):
+        return NOT_MINE
+    return _finding(deaths, Cause.LEFT, first)
 
 
 def _vanished_and_its_peers_failed(deaths: Deaths) -> Answer:
@@ -200,6 +208,13 @@ def _vanished_and_its_peers_failed(deaths: Deaths) -> Answer:
         return NOT_MINE
     vanished = [number for number in deaths.graph.roots if deaths.has_vanished(number)]
     return _finding(deaths, Cause.KILLED, vanished) if vanished else NOT_MINE
+
+
+def _killed_while_it_waited(deaths: Deaths) -> Answer:
+    """A fatal signal is no echo of a peer's fault, even inside a call."""
+    dead = [n for n in deaths.failed_first if deaths.ranks[n].signal in FATAL_SIGNALS]
+    few = dead and not _is_most(dead, deaths)
+    return _finding(deaths, Cause.KILLED, dead) if few and deaths.graph.roots else NOT_MINE
 
 
 def _died_inside_a_call(deaths: Deaths) -> Answer:
@@ -255,10 +270,16 @@ _RULES: tuple[Callable[[Deaths], Answer], ...] = (
     _left_waiting_by_a_stop,
     _left_early,
     _vanished_and_its_peers_failed,
+    _killed_while_it_waited,
     _died_inside_a_call,
     _all_vanished,
 )
 """The first whose case it is decides."""
+
+
+def _may_have_timed_out(rank: Rank) -> bool:
+    errors = [call.error.lower() for call in rank.window.calls if call.error]
+    return not errors or any("timeout" in error or "timed out" in error for error in errors)
 
 
 def _is_most(numbers: list[int], deaths: Deaths) -> bool:

@@ -136,6 +136,8 @@ def _last_moments(number: int, deaths: Deaths) -> list[str]:
     condition = deaths.view.condition(number)
     if condition is Condition.UNRESPONSIVE:
         lines.append(f"Rank {number} has written nothing for {duration(rank.mute_ns)}.")
+    elif condition is Condition.SILENT:
+        lines.append(f"Nothing more has come from {rank.node}, not even its producer's goodbye.")
     elif rank.window.exit is None and rank.goodbye_ns is not None:
         lines.append(f"Rank {number} recorded no exit, and then its producer was stopped too.")
     if number in deaths.vanished_before_the_stop:

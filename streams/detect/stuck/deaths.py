@@ -55,6 +55,8 @@ class Deaths:
         numbers = view.seen[Condition.UNRESPONSIVE] + view.seen[Condition.VANISHED]
         if view.final and not view.restarted and view.records_exits:
             numbers += view.seen[Condition.ALIVE]
+        if view.seen[Condition.EXITED]:
+            numbers += self.terminated
         return [number for number in numbers if _waits(self.ranks[number])]
 
     @cached_property
@@ -94,6 +96,8 @@ class Deaths:
     def has_vanished(self, number: int) -> bool:
         """Whether a rank has died without an exit record."""
         view, condition = self.view, self.view.condition(number)
+        if condition is Condition.SILENT:
+            return number in self._lost
         if condition is not Condition.ALIVE or not self.victims:
             return condition in (Condition.UNRESPONSIVE, Condition.VANISHED)
         rank = self.ranks[number]
@@ -114,12 +118,17 @@ class Deaths:
         view = self.view
         if not self.terminated or not view.records_exits:
             return []
+        # A producer that is killed with a cancelled job says no goodbye either, but not before it.
+        asked_ns = min(self.ranks[number].exit_ns or 0 for number in self.terminated)
+        lost = [
+            n for n in view.lost_with_their_node() if self.ranks[n].heard_ns < asked_ns - LAG_NS
+        ]
         silent = view.without_exit_record()
         if view.final:
             alive = (n for n in view.seen[Condition.ALIVE] if self.ranks[n].window.heartbeat_ns)
             silent += [n for n in alive if not view.restarted or self.ranks[n].mute_ns > LAG_NS]
         first_stop = _Moments([self.ranks[number] for number in self.terminated])
-        return sorted({n for n in silent if not first_stop.is_before(self.ranks[n])})
+        return sorted({*lost, *(n for n in silent if not first_stop.is_before(self.ranks[n]))})
 
     def was_stopped_from_elsewhere(self, failed: list[int]) -> bool:
         """Whether a host without any of these failures was stopped first, as in a preemption."""
@@ -143,7 +152,13 @@ class Deaths:
     def dead_for_ns(self, number: int) -> int:
         rank = self.ranks[number]
         since_ns = rank.exit_ns or rank.goodbye_ns
+        if since_ns is None and self.view.condition(number) is Condition.SILENT:
+            since_ns = rank.heard_ns
         return rank.window.quiet_ns if since_ns is None else self.view.now_ns - since_ns
+
+    @cached_property
+    def _lost(self) -> set[int]:
+        return set(self.view.lost_with_their_node())
 
     @cached_property
     def _killed_in_answer(self) -> set[int]:
@@ -154,21 +169,26 @@ class Deaths:
             return set()
         earlier = [n for n in self.failed if n not in killed and self.fell_alone(n)]
         earlier += [n for n in self.view.seen[Condition.EXITED] if n in self.graph.roots]
-        first = _Moments([ranks[n] for n in earlier or self._killed_well_before_the_rest(killed)])
-        return {number for number in killed if first.is_before(ranks[number])}
+        if earlier:
+            first = _Moments([ranks[number] for number in earlier])
+            return {number for number in killed if first.is_before(ranks[number])}
+        by_host: dict[str, dict[int, int]] = {}
+        for number in killed:
+            by_host.setdefault(ranks[number].host, {})[number] = ranks[number].window.last_ns
+        early = [few for times in by_host.values() if (few := _early(times, _ONE_STROKE_NS))]
+        # Where ranks die apart on several hosts, only the order in which we heard of it is left.
+        heard = {number: ranks[number].exit_ns or 0 for number in killed}
+        cause = early[0] if len(early) == 1 else _early(heard, LAG_NS)
+        return killed.difference(cause) if cause else set()
 
-    def _killed_well_before_the_rest(self, killed: set[int]) -> list[int]:
-        """The last of a minority that was killed at one stroke, a moment before the others."""
-        ranks = self.ranks
-        if len({ranks[number].host for number in killed}) == 1:
-            times, gap_ns = {n: ranks[n].window.last_ns for n in killed}, _ONE_STROKE_NS
-        else:
-            times, gap_ns = {n: ranks[n].exit_ns or 0 for n in killed}, LAG_NS
-        order = sorted(killed, key=times.__getitem__)
-        for count in range(1, len(order) // 2 + 1):
-            if times[order[count]] - times[order[count - 1]] >= gap_ns:
-                return [order[count - 1]]
-        return []
+
+def _early(times: dict[int, int], gap_ns: int) -> list[int]:
+    """The ranks, if at most half, that died at least `gap_ns` before all the others."""
+    order = sorted(times, key=times.__getitem__)
+    for count in range(1, len(order) // 2 + 1):
+        if times[order[count]] - times[order[count - 1]] >= gap_ns:
+            return order[:count]
+    return []
 
 
 class _Moments:

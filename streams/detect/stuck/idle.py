@@ -18,8 +18,10 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
         return NOT_MINE
     threshold_ns = view.pause_ns()
     alive = [view.ranks[number] for number in view.seen[Condition.ALIVE]]
-    if view.longest_quiet_ns < threshold_ns or view.any_in(*GONE):
+    if view.longest_quiet_ns < threshold_ns:
         return NOT_MINE
+    if view.any_in(*GONE):
+        return _left_alone(view)
     # Without heartbeats this looks the same as a job that has ended and left no exit record.
     if not alive or not all(rank.window.heartbeat_ns for rank in alive):
         return NOT_MINE
@@ -62,3 +64,25 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
         finding.evidence = [f"No trace of {name_ranks(absent)} has been seen."]
         finding.advice = hang_text.ADVICE[Cause.NEVER_STARTED]
     return finding
+
+
+def _left_alone(view: View) -> Answer:
+    """The other ranks have finished, and these hold the job's GPUs."""
+    last = sorted(view.seen[Condition.ALIVE])
+    if len(last) + len(view.seen[Condition.EXITED]) < len(view.ranks) or not view.tells_pauses:
+        return NOT_MINE
+    quiet_ns = min(view.ranks[number].window.quiet_ns for number in last)
+    if quiet_ns < view.pause_ns():
+        return NOT_MINE
+    return Finding(
+        kind=Kind.HANG,
+        cause=Cause.PHASE_OVERRUN,
+        severity="warning",
+        culprits=last,
+        age_ns=quiet_ns,
+        gpu_seconds_lost=view.attempt.size * quiet_ns / SECOND,
+        summary=f"{who(last, view.ranks)} stood still for {duration(quiet_ns)}; the rest finished.",
+        evidence=[line for number in last[:4] for line in hang_text.stack(number, view)],
+        advice="See what its line of code waits for. The job holds its GPUs until it ends.",
+        may_be_a_pause=True,
+    )

@@ -13,7 +13,8 @@ def as_pause(pause: Finding, paused: list[int], what: str | None, view: View) ->
     subject = who(paused, view.ranks) if pause.culprits else "Every rank"
     verb = agree(len(pause.culprits) or 1, "is", "are")
     line = line_of(view.ranks[paused[0]])
-    waited = f"{counted(len(pause.waiting), 'rank')} waited" if pause.culprits else "it has taken"
+    waited = f"{counted(len(pause.waiting), 'rank')} waited"
+    waited = waited if pause.culprits and pause.waiting else "it has taken"
     pause.summary = (
         f"{subject} {verb} {what or 'paused'}{f', at {line}' if line else ''}; "
         f"{waited} {duration(pause.age_ns)}."

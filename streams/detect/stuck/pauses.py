@@ -24,6 +24,8 @@ _MAX_PLACES = 64
 _FIRST_STACK_NS = 4 * SECOND
 """A rank's first stack comes within this time of its last progress. A later one has changed."""
 _LONGEST_SAMPLING_NS = 30 * SECOND
+_OWN_WORK = frozenset({"CPU time", "a stack that moves", "device work that completes"})
+"""The signs that come from the training thread itself."""
 _INNER_FRAMES = ("selectors.py", "threading.py", "queue.py", "multiprocessing/")
 """A wait goes round in these, so they do not tell one place in the program from another."""
 
@@ -106,20 +108,32 @@ class Pauses(msgspec.Struct):
             return Doing(Cause.UNKNOWN, None, wait_ns >= _patience(view, at_once=True), True)
         if rank.excuse:
             return Doing(Cause.DECLARED, f"in phase {rank.excuse.name}", over_budget)
-        if activity and not ordinary:
+        in_call = not hang.culprits and bool(window.calls)
+        if activity and not ordinary and not in_call:
             return Doing(Cause.RECOGNISED, activity.value, over_budget)
         worked_ns, sign = _last_work(rank, stack)
         # A rank inside a call has no other work to do, and one without a stack can show none.
-        at_once = ordinary or stack is None or (not hang.culprits and bool(window.calls))
-        idle_ns = min(window.now_ns - worked_ns, hang.age_ns) if sign else hang.age_ns
+        at_once = ordinary or stack is None or (in_call and activity is None)
+        if activity is Activity.STEPPING and sign and _OWN_WORK.isdisjoint(sign.split(", ")):
+            # Other threads and processes also work beside a step that is blocked for good.
+            sign, at_once = None, False
+        idle_ns = min(window.now_ns - worked_ns, wait_ns) if sign else wait_ns
         patience_ns = _patience(view, at_once)
-        if not hang.culprits and not at_once:
-            patience_ns = max(patience_ns, to_ns(rules.stall_max_s))  # All may wait for a service.
+        if not (at_once or in_call) and not (hang.culprits and hang.waiting):
+            # Nobody waits for it, and it may itself be waiting for a service.
+            patience_ns = max(patience_ns, to_ns(rules.stall_max_s))
         if sign and idle_ns < patience_ns:
             return Doing(Cause.WORKING, f"working ({sign})", over_budget)
         what = Activity.FETCHING.value if rank.is_in_data else None
         place = _place(stack) if stack else hang.place
-        if place and idle_ns >= patience_ns and self._is_learned(place, wait_ns, view):
+        # Experience buys a step no more than the grace: one bad hang must not hide the next.
+        may_learn = not ordinary or wait_ns < _patience(view, at_once=False)
+        if (
+            place
+            and may_learn
+            and idle_ns >= patience_ns
+            and self._is_learned(place, wait_ns, view)
+        ):
             return Doing(Cause.LEARNED, what, False, ordinary, place)
         return Doing(Cause.UNKNOWN, what, idle_ns >= patience_ns, ordinary, place)
 
