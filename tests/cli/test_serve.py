@@ -3,9 +3,19 @@ import socket
 from urllib.request import urlopen
 
 import orjson
+import pytest
 
-from lab.playback import DATA
+from lab.playback import DATA, Playback
 from lab.processes import wait_until
+
+
+@pytest.fixture
+def hung(tmp_path):
+    """The folder of a job that has just hung."""
+    playback = Playback(DATA / "stuck-3d", tmp_path / "traces")
+    playback.start(skip_s=playback.lead_s + 5)
+    yield tmp_path / "traces"
+    playback.stop()
 
 
 def url_of(process):
@@ -17,9 +27,9 @@ def get(url):
         return response.read()
 
 
-def test_serve_shows_what_a_watch_publishes_and_stops_on_a_signal(spawn, redis_server, prefix):
+def test_serve_shows_what_a_watch_publishes_and_stops_on_a_signal(spawn, redis_server, prefix, hung):
     env = {"RANKWATCH_REDIS": redis_server.url, "RANKWATCH_PREFIX": prefix}
-    spawn("watch", DATA / "stuck-3d", "--job", "team/llama", env=env)
+    spawn("watch", hung, "--job", "team/llama", env=env)
     server = spawn("serve", "--listen", ":0", env=env)
     url = url_of(server)
     assert url.startswith("http://127.0.0.1:")
@@ -29,8 +39,8 @@ def test_serve_shows_what_a_watch_publishes_and_stops_on_a_signal(spawn, redis_s
     assert server.stop() == 0
 
 
-def test_watch_serves_without_any_service_and_reports_its_own_health(spawn):
-    watch = spawn("watch", DATA / "stuck-3d", "--listen", "127.0.0.1:0")
+def test_watch_serves_without_any_service_and_reports_its_own_health(spawn, hung):
+    watch = spawn("watch", hung, "--listen", "127.0.0.1:0")
     url = url_of(watch)
     for line in (b'rankwatch_jobs{state="hung"} 1.0', b"rankwatch_workers 1.0"):
         wait_until(lambda line=line: line in get(f"{url}/metrics"), what=line)

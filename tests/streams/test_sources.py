@@ -123,7 +123,7 @@ def test_the_culprits_own_stack_is_shown():
     job.stall(1)
     job.wait(3)
     job.ranks[1].write(Note(job.now, "stack", "train.py:42 in load"))
-    job.wait(4)
+    job.wait(34)
     assert "Rank 1 is at train.py:42 in load." in job.status.incidents[0].evidence
 
 
