@@ -19,6 +19,7 @@ MAX_PROCESSES_PER_HOST = 32_768
 MAX_JOB_GROUPS = 1 << 18
 MAX_JOB_MEMBERSHIPS = 1 << 22
 MAX_UNSEEN_MEMBERSHIPS = 1 << 18  # Besides MAX_GROUPS for each rank that was seen.
+MAX_JOB_GROUP_ITEMS = 1 << 18  # Ranks and ranges in the long member lists of one join partition.
 MAX_INCIDENTS = 100
 MAX_PROBLEMS = 10
 

@@ -6,7 +6,7 @@ from rankwatch.ranks import name_ranks
 from rankwatch.status import JobStatus
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.job import Job
-from rankwatch.units import counted, duration
+from rankwatch.units import counted, duration, to_ns
 
 _NO_RANKS_ADVICE = (
     "If training has begun, check that it keeps the pod's PYTHONPATH and RANKWATCH_TRACE_DIR, "
@@ -42,6 +42,10 @@ def summarise(status: JobStatus, job: Job, view: View) -> str:
         return now
     if status.state in (State.STARTING, State.RUNNING) and _exceptions(view):
         return f"{now} No verdict yet."
+    if status.state == State.STARTING and view.longest_quiet_ns >= to_ns(view.rules.stall_min_s):
+        return (
+            f"{now} Ranks have stood still for {duration(view.longest_quiet_ns)}. No verdict yet."
+        )
     if status.state == State.STARTING or status.ranks_seen < status.world:
         seen = f"{status.ranks_seen:,} of {counted(status.world, 'rank')} seen"
         early = ", and start-up is not over" if status.state == State.STARTING else ""

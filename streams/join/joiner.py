@@ -9,6 +9,8 @@ from rankwatch.limits import (
     MAX_PROCESSES_PER_HOST,
     MAX_UNPACKED_SNAPSHOT_BYTES,
 )
+from rankwatch.streams.join.clock_steps import ClockSteps
+from rankwatch.streams.join.group_budget import GroupBudget
 from rankwatch.streams.join.state import ProcessState
 from rankwatch.streams.join.window import take_window
 from rankwatch.units import SECOND
@@ -39,8 +41,11 @@ class _Followed(msgspec.Struct, gc=False):
     """Producers with different nodes or pods sent its events, so none of those is trusted."""
     groups_sent: int = 0
     groups_sent_ns: int = 0
+    missed_the_start: bool = False
+    """We took it up in mid-run, as after a loss of state, and have yet to learn what is open."""
+    clock: ClockSteps = msgspec.field(default_factory=ClockSteps)
 
-    def apply(self, chunk: Chunk) -> None:
+    def apply(self, chunk: Chunk, now_ns: int) -> None:
         process = self.process
         applied = self.files.get(chunk.file, 0)
         if chunk.standing:
@@ -48,9 +53,17 @@ class _Followed(msgspec.Struct, gc=False):
         if chunk.first + len(chunk.events) < applied:
             return  # A second tailer, or a restarted one, is catching up.
         process.lost += max(chunk.first - applied, 0)
-        process.feed(
-            chunk.events[applied - chunk.first :] if applied > chunk.first else chunk.events
-        )
+        events = chunk.events[applied - chunk.first :] if applied > chunk.first else chunk.events
+        if events and process.facts.heartbeat_ns:
+            watched = not (self.behind or chunk.first > applied)
+            gap_ns = self.now_ns - process.last_ns + now_ns - self.heard_ns if watched else None
+            self.clock.correct(events, process.last_ns, process.facts.heartbeat_ns, gap_ns)
+        process.feed(events)
+        self.missed_the_start |= not self.files and chunk.first > 0
+        if self.missed_the_start and chunk.standing and (beat := process.facts.heartbeat):
+            # The producer has listed all that is open, so the begins that we missed have ended.
+            process.last_id = max(process.last_id, beat.id or 0)
+            self.missed_the_start = False
         self.files.pop(chunk.file, None)
         self.files[chunk.file] = chunk.first + len(chunk.events)
         if len(self.files) > MAX_FILES:
@@ -74,13 +87,14 @@ _SNAPSHOTS: Codec[_State] = Codec("join snapshot", b"J", 1, _State, MAX_UNPACKED
 
 
 class Joiner:
-    """`now_ns` only paces windows and forgetting; it is never compared with a trace's times."""
+    """`now_ns` paces windows and measures how long we waited. It is no date for any record."""
 
     def __init__(self, partition: int = 0, snapshot: bytes | None = None) -> None:
         self._partition = partition
         self._hosts = _SNAPSHOTS.decode(snapshot) if snapshot else {}
         self._unsent: dict[tuple[str, str], _Host] = {}
         self._swept_ns: int | None = None
+        self._recount_groups()
 
     def apply(self, batch: Batch, now_ns: int) -> list[Windows]:
         """Take in a batch. Returns windows only where a backlog makes them due early.
@@ -100,7 +114,10 @@ class Joiner:
         for chunk in batch.chunks:
             name = chunk.meta.process
             followed = host.processes.get(name) or self._follow(host, chunk)
-            followed.apply(chunk)
+            groups = len(followed.process.groups)
+            followed.apply(chunk, now_ns)
+            if chunk.standing or len(followed.process.groups) != groups:
+                self._budget.charge(batch.job, followed.process)
             followed.heard_ns = now_ns
             followed.shared |= followed.origin not in (None, batch.origin)
             followed.origin, followed.goodbye = batch.origin, batch.goodbye
@@ -121,6 +138,7 @@ class Joiner:
         elif now_ns - self._swept_ns >= _SWEEP_NS:
             self._swept_ns = now_ns
             self._forget(now_ns)
+            self._recount_groups()
         return messages
 
     def fall_behind(self, now_ns: int) -> None:
@@ -129,6 +147,12 @@ class Joiner:
 
     def snapshot(self) -> bytes:
         return _SNAPSHOTS.encode(self._hosts)
+
+    def _recount_groups(self) -> None:
+        self._budget = GroupBudget()
+        for (job, _), host in self._hosts.items():
+            for followed in host.processes.values():
+                self._budget.charge(job, followed.process)
 
     @staticmethod
     def _follow(host: _Host, chunk: Chunk) -> _Followed:

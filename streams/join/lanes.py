@@ -11,6 +11,8 @@ from rankwatch.events import UNKNOWN_CALL, Begin
 from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, LaneOp, Signature
 
+FEW_ITEMS = 64
+"""A list of members with more ranks and ranges than this counts towards a limit."""
 _CALLS_PER_WINDOW = 256
 _FEW_SIGNATURES = 8
 """Up to so many are cheaper to send again than to sort out."""

@@ -19,7 +19,7 @@ from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIO
 from rankwatch.pairing import open_span
 from rankwatch.streams.join.blocking import take_blocking_calls
 from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
-from rankwatch.streams.join.lanes import Declared, LaneKey, LaneState, identify
+from rankwatch.streams.join.lanes import FEW_ITEMS, Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
 from rankwatch.windows import EXCUSED_PHASES, OPPOSITE
@@ -360,7 +360,9 @@ class ProcessState:
         self.last_ns = max(self.last_ns, event.ts)
         if isinstance(event, Group):
             if event.group in self.groups or len(self.groups) < MAX_GROUPS:
-                digest, members = identify(event.group, tuple(event.ranks))
+                # Only short lists are cached, or the cache would keep what the limit refuses.
+                name_it = identify if len(event.ranks) <= FEW_ITEMS else identify.__wrapped__
+                digest, members = name_it(event.group, tuple(event.ranks))
                 known = not members and event.index is not None and event.size
                 seat = (event.index or 0, event.size or 0) if known else None
                 self.groups[event.group] = Declared(digest, members, seat)

@@ -27,7 +27,9 @@ def get(url):
         return response.read()
 
 
-def test_serve_shows_what_a_watch_publishes_and_stops_on_a_signal(spawn, redis_server, prefix, hung):
+def test_serve_shows_what_a_watch_publishes_and_stops_on_a_signal(
+    spawn, redis_server, prefix, hung
+):
     env = {"RANKWATCH_REDIS": redis_server.url, "RANKWATCH_PREFIX": prefix}
     spawn("watch", hung, "--job", "team/llama", env=env)
     server = spawn("serve", "--listen", ":0", env=env)

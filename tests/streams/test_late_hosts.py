@@ -5,6 +5,7 @@ import pytest
 from lab.sim import JobSpec, grade, judge, with_late_hosts
 from lab.sim.program import Host
 from lab.sim.scenario import Scenario
+from rankwatch.units import SECOND
 from tests.support.timeline import Timeline, running
 
 SPECS = [
@@ -83,3 +84,40 @@ def test_a_quick_restart_takes_no_old_stretch_of_compute_for_a_hang():
     assert not any(
         incident.culprits for incident in job.status.incidents if incident.kind == "hang"
     )
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_host_whose_queued_messages_trickle_in_is_not_blamed(ends):
+    job = running()
+    queue = job.queued["host-0"] = []
+    job.steps(12)
+    job.pause(3, 15)
+    job.steps(8)
+    job.exit() if ends else job.begin("phase", "checkpoint")
+    while queue[1:]:
+        job.deliver(queue.pop(0))
+        job.deliver(queue.pop(0))
+        job.wait(0.5)
+    assert not [c for c in job.changes if c.announce and "node-0" in c.incident.hosts]
+    assert [v for v in job.verdicts if v[0] != "no_signal"] == [
+        ("hang", "never_entered", [3], "recovered")
+    ]
+
+
+@pytest.mark.parametrize("step_s", [-3600, -20, 20, 3600])
+@pytest.mark.parametrize("stepped", [[0, 1], [2, 3], [0, 1, 2, 3]])
+@pytest.mark.parametrize("in_call", [False, True])
+def test_a_stepped_clock_raises_no_alarm_and_hides_no_hang(step_s, stepped, in_call):
+    job = running()
+    job.stall() if in_call else job.begin("step", "step", step=job.step)
+    for process in job.each(stepped):
+        process.clock_ns = step_s * SECOND
+    job.wait(1)
+    if not in_call:
+        job.enter()
+    job.finish_step()
+    job.steps(20)
+    assert job.status.incidents == []
+    job.stall(3)
+    job.wait(6)
+    assert job.verdicts == [("hang", "never_entered", [3], None)]

@@ -21,11 +21,14 @@ class ScriptedRank:
         self.sent = self.ids = self.seq = 0
         self.last = now
         self.beating = True
+        self.clock_ns = 0
+        """How far its host's clock has been stepped."""
         self.open = []
 
     def write(self, event):
-        self.unsent.append(event)
         self.last = event.ts
+        event.ts += self.clock_ns
+        self.unsent.append(event)
 
     def begin(self, now, cat, name, **keys):
         self.write(Begin(now, self.ids, cat, name, **keys))
@@ -50,6 +53,8 @@ class Timeline:
         """Ranks of earlier launches that live on."""
         self.node = None
         self.behind = False
+        self.queued = {}
+        """By host, the batches of a producer that cannot reach Kafka."""
         self.skew_ns = 0
         """How far the hosts' clocks are ahead of the workers'."""
         self.launches = 0
@@ -180,6 +185,13 @@ class Timeline:
                 chunk.idle_ns, chunk.behind = self.now - process.last, self.behind
                 process.sent += len(events)
                 batch.chunks.append(chunk)
+        queue = self.queued.get(host)
+        if queue is not None:
+            queue.append(batch)
+        else:
+            self.deliver(batch)
+
+    def deliver(self, batch):
         for message in self.joiner.apply(BATCHES.decode(BATCHES.encode(batch)), self.our_now):
             self.judge.apply(message, self.our_now)
 

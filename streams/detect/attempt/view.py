@@ -18,6 +18,7 @@ from rankwatch.units import SECOND, to_ns
 _MISSED_HEARTBEATS = 4
 _MISSED_ONE_HEARTBEAT = 1.4
 """In intervals between heartbeats, with room for jitter."""
+_LATE_NS = 4 * SECOND
 _USUAL_LAG_NS = 5 * SECOND
 _STEPS_APART = 2
 """Ranks that train together differ by no more steps than this."""
@@ -139,7 +140,19 @@ class View:
             return Condition.BEHIND
         if mute_ns > self._heartbeat_ns and 0 < _MISSED_HEARTBEATS * window.heartbeat_ns < mute_ns:
             return Condition.UNRESPONSIVE
+        offset_ns = rank.clock.offset_ns
+        if offset_ns is not None and window.heartbeat_ns and not self.final:
+            lag_ns = rank.heard_ns - offset_ns - window.now_ns
+            if lag_ns > _LATE_NS and lag_ns - self._least_lag_ns > _LATE_NS:
+                return Condition.BEHIND  # Its windows were queued, and show it as it was earlier.
         return Condition.ALIVE
+
+    @cached_property
+    def _least_lag_ns(self) -> int:
+        recent = (r for r in self.ranks.values() if self.now_ns - r.heard_ns <= self._silence_ns)
+        lags = [rank.lag_ns for rank in recent]
+        # Where other ranks have ended, they are not heard any more, and were not late.
+        return min(lags) if len(lags) == len(self.ranks) else 0
 
     def _job_went_on_after(self, rank: Rank, goodbye_ns: int) -> bool:
         steps, moved_ns = self._furthest

@@ -13,6 +13,7 @@ from rankwatch.windows import Window
 _JITTER_NS = 2 * SECOND
 """How much the time that a window takes to reach us may vary."""
 _STEADY_WINDOWS = 3
+_DRIFT_WINDOWS = 120
 _LOCAL_TIME_NS = 26 * 3600 * SECOND
 """Logs give local times with no zone, which may be this far from ours."""
 
@@ -29,9 +30,11 @@ class HostClock(msgspec.Struct, gc=False):
         offset_ns = now_ns - window.now_ns
         if window.behind or abs(offset_ns - self.candidate_ns) > _JITTER_NS:
             self.candidate_ns, self.steady = offset_ns, 0
-        elif self.steady < _STEADY_WINDOWS:
+        elif self.steady < _DRIFT_WINDOWS:
             self.steady += 1
-            if self.steady == _STEADY_WINDOWS:
+            # A queue that drains slowly looks steady too, so a later offset takes longer to trust.
+            later = self.offset_ns is not None and self.candidate_ns > self.offset_ns
+            if self.steady == (_DRIFT_WINDOWS if later else _STEADY_WINDOWS):
                 self.offset_ns = self.candidate_ns
 
     def lag_ns(self, window: Window, heard_ns: int) -> int:

@@ -8,6 +8,8 @@ from rankwatch.streams.detect.stuck import hang_text
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.units import SECOND, counted, duration, to_ns
 
+_ABSENT_PER_SEEN = 256
+
 
 def find_idle(view: View, stall: Stall | None) -> Answer:
     if (
@@ -28,8 +30,9 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
     quiet_ns = min(rank.window.quiet_ns for rank in alive)
     phases = {rank.phase.name if rank.phase else None for rank in alive}
     rules = view.rules
-    absent = [number for number in range(view.attempt.size) if number not in view.ranks]
-    never_started = absent and not any(rank.calls_done for rank in alive)
+    never_started = len(view.ranks) < view.attempt.size and not any(
+        rank.calls_done for rank in alive
+    )
     may_be_a_pause = view.tells_pauses and not never_started
     if may_be_a_pause:
         budget_ns = threshold_ns
@@ -56,12 +59,17 @@ def find_idle(view: View, stall: Stall | None) -> Answer:
         may_be_a_pause=may_be_a_pause,
     )
     if never_started:
-        finding.cause, finding.culprits = Cause.NEVER_STARTED, absent
+        missing = view.attempt.size - len(view.ranks)
+        subject = counted(missing, "rank")
+        # A trace can claim any size, so only so many are listed for each rank that was seen.
+        if missing <= _ABSENT_PER_SEEN * len(view.ranks):
+            finding.culprits = [n for n in range(view.attempt.size) if n not in view.ranks]
+            subject = name_ranks(finding.culprits)
+        finding.cause, finding.evidence = Cause.NEVER_STARTED, [f"No trace of {subject} was seen."]
         finding.summary = (
-            f"{who(absent, view.ranks)} never started; "
+            f"{subject.capitalize()} never started; "
             f"{counted(len(alive), 'rank')} waited {duration(quiet_ns)} {where}."
         )
-        finding.evidence = [f"No trace of {name_ranks(absent)} has been seen."]
         finding.advice = hang_text.ADVICE[Cause.NEVER_STARTED]
     return finding
 
