@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease, StateStore
@@ -38,6 +40,7 @@ async def watch(
     on_reports: Callable[[list[JobReport]], None] | None = None,
 ) -> None:
     """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
+    settings = replace(settings, signing_secret=None)  # Its messages never leave this process.
     scraper = Scraper(settings, tailing=bool(paths))
     async with contextlib.AsyncExitStack() as stack:
         private = client = await stack.enter_async_context(embedded())

@@ -24,6 +24,7 @@ COMMANDS = {
     "silence": "Stop a job's alerts for a while.",
     "rules": "Show or change the thresholds of jobs, without a restart.",
     "doctor": "Check the settings and services, and say what to fix.",
+    "key": "Make the key with which a namespace signs its jobs.",
     "inject": "Add the sidecar to the pods of a Kubernetes manifest.",
 }
 

@@ -40,8 +40,10 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     partitions: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 8
     replication: Annotated[int, msgspec.Meta(ge=1, le=16)] | None = None
     log_level: Annotated[str, msgspec.Meta(pattern=r"(?i)^(debug|info|warning|error)\Z")] = "info"
+    signing_secret: str | None = None
 
     # Producer
+    signing_key: str | None = None
     job: str | None = None
     node: str | None = None
     pod: str | None = None
@@ -54,6 +56,7 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     scrape_s: Seconds = 5
 
     # Worker
+    allow_unsigned: bool = False
     snapshot_s: Seconds = 5
     health_listen: str | None = None
     retention_s: Seconds = 7 * 86400
@@ -78,6 +81,7 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     # Server
     listen: str | None = None
     api_token: str | None = None
+    api_is_open: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

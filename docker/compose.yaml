@@ -62,6 +62,8 @@ services:
 
   page:
     <<: *rankwatch
+    # Without a token, since its port is published on loopback only.
+    entrypoint: [env, RANKWATCH_API_IS_OPEN=true, rankwatch]
     command: [serve, --listen, "0.0.0.0:8080"]
     ports: ["127.0.0.1:${PAGE_PORT:-8080}:8080"]
     depends_on: [redis]

@@ -12,6 +12,8 @@ Node = dict[str, Any]
 
 NAME = "rankwatch"
 LABEL = "rankwatch.io/inject"
+SIGNING_SECRET = "rankwatch-signing"
+"""In each training namespace, where signing is on. `rankwatch key` makes it."""
 CONTAINER = "rankwatch.io/container"
 PYTHONPATH = "rankwatch.io/pythonpath"
 NCCL_LOG = "rankwatch.io/nccl-log"
@@ -218,6 +220,8 @@ def _tailer(sidecar: Sidecar, uid: int) -> Node:
     for name, path in (_POD_FIELDS | _JOB_FIELDS | _GROUP_FIELDS).items():
         env.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
     env.append({"name": "RANKWATCH_JOB_LABELS", "value": _JOB_LABELS})
+    signing = {"name": SIGNING_SECRET, "key": "key", "optional": True}
+    env.append({"name": "RANKWATCH_SIGNING_KEY", "valueFrom": {"secretKeyRef": signing}})
     for name, key, setting in _SECRET_KEYS:
         if sidecar.secret and setting in sidecar.settings:
             reference = {"name": sidecar.secret, "key": key, "optional": True}

@@ -45,7 +45,6 @@ podDisruptionBudget:
   enabled: true
 
 networkPolicy:
-  enabled: true
   # The namespaces of the Ingress controller and of Prometheus.
   apiFrom:
     - namespaceSelector:
@@ -60,6 +59,10 @@ prometheusRule:
 
 injection:
   enabled: true
+
+signing:
+  enabled: true
+  existingSecret: rankwatch-signer
 
 sidecar:
   image:

@@ -1,5 +1,6 @@
 # The defaults give a trial, with its own Kafka and Redis. values-production.yaml is an example for
-# production. No value holds a secret: each `existingSecret` names a Secret in this namespace.
+# production. No value holds a secret: each `existingSecret` names a Secret in this namespace, and
+# what is needed and not named is generated into the Secret NAME-generated.
 
 # Starts the name of every object. Empty: the release's name, with "-rankwatch" unless it has that.
 fullnameOverride: ""
@@ -92,7 +93,9 @@ worker:
 api:
   # Each gives the same answers.
   replicas: 1
-  # Key: token, which every request then needs. Empty: whoever reaches the Service may read.
+  # Off: whoever reaches the Service may read all jobs, unless existingSecret is set.
+  requireToken: true
+  # Key: token, which every request needs. Empty: generate one.
   existingSecret: ""
   # As in a container.
   resources:
@@ -127,7 +130,7 @@ service:
   annotations: {}
 
 ingress:
-  # Add an Ingress for the API. Set api.existingSecret too, unless the Ingress asks for a login.
+  # Add an Ingress for the API.
   enabled: false
   # Empty: the cluster's default class.
   className: ""
@@ -146,8 +149,9 @@ podDisruptionBudget:
 
 networkPolicy:
   # Limit who may connect to the pods of this chart. Outgoing traffic stays free.
-  enabled: false
-  # Who may reach the API, as in a NetworkPolicy's `from`. Empty: this namespace only.
+  enabled: true
+  # Who may reach the API, as in a NetworkPolicy's `from`. Empty: this namespace only; or anyone who
+  # has the token, if an Ingress, a ServiceMonitor or the Service's type opens it to others.
   apiFrom: []
   # Who, besides this release, may reach the trial broker. Empty: labelled pods of any namespace.
   kafkaFrom: []
@@ -177,6 +181,17 @@ injection:
   # Give the sidecar to each new pod labelled rankwatch.io/inject: "true". It needs
   # MutatingAdmissionPolicy; see docs/sidecar.md.
   enabled: false
+  # Refuse labelled pods whose sidecar another webhook has broken. Always on with `enabled`.
+  guard: false
+
+signing:
+  # Take only what producers have signed, so that a namespace can publish only its own jobs. Each
+  # training namespace then needs a key; see docs/deploy.md.
+  enabled: false
+  # Also take unsigned messages, while sidecars without a key still run.
+  allowUnsigned: false
+  # Key: secret. Empty: generate one.
+  existingSecret: ""
 
 sidecar:
   # The slim image, of the sidecar and the DaemonSet.
@@ -234,8 +249,8 @@ daemonSet:
   # As in a pod.
   priorityClassName: ""
 
-# One Kafka node and one Redis, without TLS, password or replica. Each runs only while
-# kafka.bootstrap or redis.url is empty.
+# One Kafka node and one Redis, without TLS or replica; only Redis has a password. Each runs only
+# while kafka.bootstrap or redis.url is empty.
 trial:
   persistence:
     # Keep their data in claims, which uninstalling deletes. Off: it lasts as long as the pod.

@@ -15,6 +15,7 @@ from rankwatch.errors import RankwatchError, ServiceError, SettingsError
 from rankwatch.producers.kafka.login import check_login, refusal
 from rankwatch.security import RefusedError, kafka_security
 from rankwatch.settings import Settings
+from rankwatch.signing import Key
 from rankwatch.wire import frames
 
 log = logging.getLogger(__name__)
@@ -143,6 +144,7 @@ class Publisher:
     def __init__(self, settings: Settings, max_queued_bytes: int = MAX_QUEUED_BYTES) -> None:
         self._settings = settings
         client_options(settings)  # Refuses wrong settings now, in the caller's thread.
+        self._key = Key.of_producer(settings)
         self._max_queued_bytes = max_queued_bytes
         self._changed = threading.Condition()
         self._queue: dict[int, _Message] = {}  # By ticket, oldest first.
@@ -159,7 +161,11 @@ class Publisher:
 
     def publish(self, batches: Iterable[Batch]) -> int:
         """Queues the batches, and returns a ticket that stands for them and all before them."""
-        messages = [_Message(batch.key, frame) for batch in batches for frame in frames(batch)]
+        messages = [
+            _Message(batch.key, self._key.sign(frame) if self._key else frame)
+            for batch in batches
+            for frame in frames(batch)
+        ]
         with self._changed:
             for message in messages:
                 self._tickets += 1

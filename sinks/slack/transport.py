@@ -6,6 +6,8 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import proxy_bypass
 
 import aiohttp
 from slack_sdk.errors import SlackApiError
@@ -27,6 +29,10 @@ _PASSING = {
     "request_timeout",
     "internal_error",
     "fatal_error",
+    "team_added_to_org",
+    "org_login_required",
+    "external_channel_migrating",
+    "update_failed",
 }
 _BAD_BLOCKS = {
     "invalid_blocks",
@@ -61,6 +67,7 @@ class Answer:
 class Webhook:
     def __init__(self, url: str, setting: str) -> None:
         self._client = AsyncWebhookClient(url, TIMEOUT_S, logger=_silent(), retry_handlers=[])
+        _heed_no_proxy(self._client, url)
         self._remedy = f"check {setting} and the channel that it posts to"
 
     async def post(self, payload: Payload) -> Answer:
@@ -80,6 +87,7 @@ class WebApi:
         self._client = AsyncWebClient(
             token, url.rstrip("/") + "/", TIMEOUT_S, logger=_silent(), retry_handlers=[]
         )
+        _heed_no_proxy(self._client, url)
 
     async def call(self, method: str, payload: Payload) -> Answer:
         return await _attempt(lambda body: self._request(method, body), payload)
@@ -119,6 +127,12 @@ def _failure(status: int, code: str, headers: Mapping[str, Any], remedy: str) ->
 
 def _code(text: object) -> str:
     return text if isinstance(text, str) and _ERROR_CODE.fullmatch(text) else ""
+
+
+def _heed_no_proxy(client: AsyncWebClient | AsyncWebhookClient, url: str) -> None:
+    """slack_sdk takes its proxy from the environment, and overlooks NO_PROXY."""
+    if proxy_bypass(urlsplit(url).netloc):
+        client.proxy = None
 
 
 def _silent() -> logging.Logger:

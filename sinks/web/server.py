@@ -38,6 +38,11 @@ async def serve(client: Redis, settings: Settings) -> None:
 async def listening(client: Redis, settings: Settings) -> AsyncIterator[Address]:
     """Serves for as long as the block runs. Port 0 takes a free one."""
     address = Address.parse(settings.listen or DEFAULT_LISTEN)
+    if not (address.is_loopback or settings.api_token or settings.api_is_open):
+        raise SettingsError(
+            f"whoever reaches {address} could read all jobs, with their stacks and paths: set "
+            "RANKWATCH_API_TOKEN, or RANKWATCH_API_IS_OPEN=true if something else guards it"
+        )
     app = application(client, settings, address)
     runner = web.AppRunner(app, access_log=None, logger=_protocol_log(), shutdown_timeout=_STOP_S)
     await runner.setup()
@@ -45,8 +50,6 @@ async def listening(client: Redis, settings: Settings) -> AsyncIterator[Address]
         await _bind(runner, address)
         address = Address(address.host, runner.addresses[0][1])
         log.info("serving on http://%s", address)
-        if not address.is_loopback and not settings.api_token:
-            log.warning("whoever reaches %s can read all jobs: set RANKWATCH_API_TOKEN", address)
         yield address
     finally:
         await runner.cleanup()

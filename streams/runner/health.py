@@ -27,7 +27,9 @@ class Health(msgspec.Struct):
     replayed: int = 0
     """Messages skipped because a snapshot already held them."""
     set_aside: int = 0
-    """Messages that were damaged, from a newer release, or made a stage raise."""
+    """Messages that were damaged, wrongly signed, from a newer release, or made a stage raise."""
+    unsigned: int = 0
+    """Messages that only `allow_unsigned` has let in."""
     missed: int = 0
     """Messages that left Kafka, or whose state left Redis, before they were in a snapshot."""
     stage_errors: int = 0

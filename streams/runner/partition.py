@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from rankwatch.errors import FormatError, ServiceError, TooNewError
 from rankwatch.incidents import Change
 from rankwatch.ports import FencedError, Lease, StateStore
+from rankwatch.signing import Verifier
 from rankwatch.streams.runner.bus import Bus, PartitionId
 from rankwatch.streams.runner.health import Monitor, describe
 from rankwatch.streams.runner.sender import WindowSender
@@ -36,6 +37,7 @@ class Context:
     store: StateStore
     monitor: Monitor
     snapshot_s: float
+    verifier: Verifier
 
 
 class Partition(ABC):

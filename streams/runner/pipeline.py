@@ -8,6 +8,7 @@ from rankwatch.errors import ServiceError
 from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
+from rankwatch.signing import Verifier
 from rankwatch.streams.runner.bus import Bus, Incoming, PartitionId
 from rankwatch.streams.runner.health import Monitor
 from rankwatch.streams.runner.partition import Context, Partition
@@ -37,7 +38,7 @@ class Pipeline:
         self._bus = bus
         self._rules_for = rules_for or settings.rules_for
         self._observers = observers or Observers()
-        self._context = Context(bus, store, self._monitor, settings.snapshot_s)
+        self._context = Context(bus, store, self._monitor, settings.snapshot_s, Verifier(settings))
         self._sender = WindowSender(bus, self._monitor)
         self._joins: dict[int, JoinPartition] = {}
         self._detects: dict[int, DetectPartition] = {}

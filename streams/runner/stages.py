@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease
 from rankwatch.rules import Rules
+from rankwatch.signing import owned_by
 from rankwatch.status import JobReport
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
@@ -30,12 +31,17 @@ class JoinPartition(Partition):
 
     def __init__(self, partition_id: PartitionId, context: Context, sender: WindowSender) -> None:
         super().__init__(partition_id, context, sender)
+        self._verifier = context.verifier
         self._in_last_pulse = False
 
     def join_by_correlation_id(self, message: Incoming) -> None:
         """Pair each begin with its end, and queue the per-rank windows that are due."""
         with self._applying(message.offset):
-            for batch in BATCHES.decode_in_parts(message.frame):
+            signer = self._verifier.signer(message.frame)
+            if signer is None:
+                self._monitor.health.unsigned += 1
+            for claimed in BATCHES.decode_in_parts(message.frame):
+                batch = owned_by(claimed, signer) if signer else claimed
                 self._sender.put(self._joiner.apply(batch, time.time_ns()))
 
     def flush(self) -> None:

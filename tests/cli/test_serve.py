@@ -56,3 +56,12 @@ def test_a_port_in_use_is_one_line_and_exit_2(spawn, redis_server):
         assert server.wait(60) == 2
     (line,) = server.err.splitlines()
     assert "already in use" in line and "--listen" in line
+
+
+@pytest.mark.parametrize("command", [["serve"], ["watch", "traces"]])
+def test_beyond_loopback_a_server_needs_a_token_or_the_word_that_it_has_none(
+    spawn, redis_server, command
+):
+    server = spawn(*command, "--listen", "0.0.0.0:0", env={"RANKWATCH_REDIS": redis_server.url})
+    assert server.wait(60) == 2
+    assert "RANKWATCH_API_TOKEN, or RANKWATCH_API_IS_OPEN" in server.err

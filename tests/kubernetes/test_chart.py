@@ -6,6 +6,7 @@ from pathlib import Path
 
 import orjson
 import pytest
+import redis
 import tomli
 
 from rankwatch.cli.commands import tail as tail_command
@@ -25,6 +26,7 @@ from tests.support.kubernetes import (
     helm,
     render,
 )
+from tests.support.pods import expand
 
 WORKLOADS = "deployments,statefulsets,daemonsets"
 AS_PRODUCTION = ("--values", PRODUCTION)
@@ -34,7 +36,7 @@ ALL_SECRETS = {"webhook": {"existingSecret": "hook"}, "alertmanager": {"existing
 
 @pytest.fixture(scope="module")
 def trial():
-    return render({"networkPolicy": {"enabled": True}, "daemonSet": {"enabled": True}})
+    return render({"daemonSet": {"enabled": True}})
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +173,31 @@ def test_a_trial_upgrades_to_production_and_uninstalls(apiserver, operator_kinds
     assert not apiserver.get(kinds, namespace)
 
 
+def test_a_default_install_has_a_token_a_password_and_policies_and_keeps_them(apiserver):
+    namespace = apiserver.namespace()
+
+    def generated():
+        return find(apiserver.get("secrets", namespace), "Secret", "rankwatch-generated")["data"]
+
+    assert "get secret rankwatch-generated" in apiserver.install(namespace)
+    first = generated()
+    assert first.keys() == {"token", "redis-password"}
+    assert len(set(first.values())) == 2
+    objects = apiserver.get("deployments,configmaps,netpol", namespace)
+    api = settings_of(objects, "api")
+    assert (api.api_token, api.api_is_open) == ("rankwatch-generated/token", False)
+    assert settings_of(objects, "worker").redis_password == "rankwatch-generated/redis-password"
+    assert sum(found["kind"] == "NetworkPolicy" for found in objects) == 4
+    apiserver.install(namespace, {"signing": {"enabled": True}})
+    assert generated() == first | {"signing-secret": generated()["signing-secret"]}
+
+
+def test_the_default_policies_do_not_cut_off_an_ingress():
+    objects = render({"ingress": {"enabled": True, "host": "a.example"}})
+    policies = {found["metadata"]["name"] for found in objects if found["kind"] == "NetworkPolicy"}
+    assert policies == {"rankwatch-worker", "rankwatch-kafka", "rankwatch-redis"}
+
+
 def test_production_installs_afresh(apiserver, operator_kinds):
     namespace = apiserver.namespace()
     try:
@@ -202,12 +229,13 @@ def test_the_program_accepts_the_daemonsets_arguments(trial):
 def test_the_notes_warn_of_missing_credentials(apiserver):
     values = {
         "service": {"type": "NodePort"},
+        "api": {"requireToken": False},
         "injection": {"enabled": True},
         "kafka": {"bootstrap": "k:1", "saslMechanism": "PLAIN", "existingSecret": "kafka"},
         "redis": {"url": "rediss://user@redis/0?ssl_certfile=/c/tls.crt&ssl_keyfile=/c/tls.key"},
     }
     notes = apiserver.install("default", values, "--dry-run=server")
-    assert "Set api.existingSecret" in notes
+    assert "Set api.requireToken" in notes
     assert "Set sidecar.existingSecret" in notes
 
 
@@ -295,6 +323,7 @@ def test_each_component_gets_only_the_secrets_that_it_needs(production):
     kafka = {f"kafka_{key}": f"rankwatch-kafka/{key}" for key in ("username", "password")}
     kafka["kafka_ca"] = "rankwatch-kafka/ca.crt"
     redis = {"redis_password": "rankwatch-redis/password", "redis_ca": "rankwatch-redis/ca.crt"}
+    kafka["signing_secret"] = "rankwatch-signer/secret"
     assert secrets("tail") == kafka
     assert secrets("api") == redis | {
         "api_token": "rankwatch-api/token",
@@ -354,7 +383,7 @@ def test_enough_memory_for_the_sidecar_is_accepted(memory):
 
 
 def test_no_secret_can_be_a_setting():
-    pattern = re.compile("password|token|secret|webhook")
+    pattern = re.compile("password|token|secret|webhook|signing_key")
     names = list(filter(pattern.search, Settings.__struct_fields__))
     with pytest.raises(Refused) as refusal:
         render({"settings": dict.fromkeys(names, "secret")})
@@ -435,9 +464,13 @@ def test_the_trial_redis_keeps_its_data_and_evicts_nothing(trial):
 
     def ask(*arguments):
         command = [Path(fetch.program("redis-server")).with_name(program), "-h", HOST]
+        command += ["--no-auth-warning", "-a", "generated"]
         return subprocess.check_output([*command, "-p", str(server.port), *arguments], text=True)
 
-    with Redis(arguments=["--appendonly", "no", *container["args"]]) as server:
+    arguments = [expand(word, {"REDISCLI_AUTH": "generated"}) for word in container["args"]]
+    with Redis(arguments=["--appendonly", "no", *arguments]) as server:
+        with pytest.raises(redis.AuthenticationError):
+            redis.Redis(HOST, server.port).get("key")
         assert ask(*probe) == "PONG\n"
         assert ask("config", "get", "maxmemory-policy").split()[1] == "noeviction"
         ask("set", "key", "kept")

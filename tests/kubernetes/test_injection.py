@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.kubernetes import CHART, documents, render
+from lab.processes import wait_until
+from tests.support.kubernetes import CHART, Refused, documents, render
 from tests.support.pods import container, init_names, injected, injecting, pod, run_inject
 
 OURS = ["rankwatch-install", "rankwatch"]
@@ -197,3 +198,18 @@ def test_the_policy_has_the_version_that_the_cluster_serves(arguments, version):
 def test_a_cluster_without_the_policy_is_told_the_remedy():
     with pytest.raises(AssertionError, match="use `rankwatch inject`"):
         render({"injection": {"enabled": True}}, "--api-versions", "v1/Pod")
+
+
+def test_a_pod_whose_sidecar_has_lost_its_restart_policy_is_refused(apiserver):
+    """As an older mutating webhook leaves it. It would block training for ever."""
+    with injecting(apiserver, {}) as namespace:
+        broken = apiserver.create(pod(), namespace, dry_run=True)
+        del broken["spec"]["initContainers"][-1]["restartPolicy"]
+
+        def is_refused():
+            try:
+                apiserver.create(broken, namespace, dry_run=True)
+            except Refused as refusal:
+                return "has lost its restartPolicy" in str(refusal)
+
+        wait_until(is_refused, 30, "the refusal")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
@@ -20,6 +21,7 @@ from tests.support.pods import LABELLED, container, injecting, launch, pod
 # The folder that holds `rankwatch`, as in the images.
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 TOKEN = "not-a-real-token"
+SIGNING_SECRET = "not-a-real-signing-secret"
 PATIENCE_S = 120
 # Gives ranks their pod's host name. It lies on the image's own PYTHONPATH, which must survive.
 SITECUSTOMIZE = """\
@@ -39,6 +41,14 @@ class Release:
         self._objects = apiserver.get("deployments,configmaps", namespace)
         self._stored = {item["metadata"]["name"]: item.get("data") for item in self._objects}
         self._stored |= {"slack": {"webhook": slack.webhook_url}, "api": {"token": TOKEN}}
+        self._stored["signer"] = {"secret": SIGNING_SECRET}
+        made = subprocess.check_output(
+            [sys.executable, "-m", "rankwatch", "key", namespace],
+            env=os.environ | {"RANKWATCH_SIGNING_SECRET": SIGNING_SECRET},
+        )
+        secret = orjson.loads(made)
+        assert apiserver.create(secret, namespace)["metadata"]["namespace"] == namespace
+        self._stored[secret["metadata"]["name"]] = secret["stringData"]
         self._api = None
 
     def start(self):
@@ -129,6 +139,7 @@ def release(apiserver, kafka, redis_server, prefix, tmp_path):
         "redis": {"url": redis_server.url},
         "slack": {"existingSecret": "slack"},
         "api": {"existingSecret": "api"},
+        "signing": {"enabled": True, "existingSecret": "signer"},
     }
     with injecting(apiserver, values) as namespace, FakeSlack() as slack:
         release = Release(apiserver, namespace, tmp_path, slack)

@@ -75,6 +75,7 @@ tailer:
     # The first that is set wins. A JobSet's pods also carry the name of one of its Jobs.
     - name: RANKWATCH_JOB_LABELS
       value: $(JOB_BY_ANNOTATION),$(JOB_BY_LABEL),$(JOB_OF_KUBEFLOW),$(JOB_OF_JOBSET),$(JOB_OF_VOLCANO),$(JOB_OF_RAY),$(JOB_OF_BATCH),$(SET_OF_LWS)-$(GROUP_OF_LWS)
+    {{- include "rankwatch.secretEnv" (list "signing_key" "rankwatch-signing" "key" true) | indent 4 }}
     {{- if .Values.kafka.saslMechanism }}
     {{- include "rankwatch.secretEnv" (list "kafka_username" $sidecar.existingSecret "username" true) | indent 4 }}
     {{- include "rankwatch.secretEnv" (list "kafka_password" $sidecar.existingSecret "password" true) | indent 4 }}

@@ -85,7 +85,27 @@ RANKWATCH_{{ upper $key }}: {{ ternary $value (toJson $value) (kindIs "string" $
 {{- end }}
 {{- end }}
 
+{{- define "rankwatch.generated" -}}
+{{ include "rankwatch.fullname" . }}-generated
+{{- end }}
+
+{{/* The Secret with the API's token. Empty if the API is open. */}}
+{{- define "rankwatch.tokenSecret" -}}
+{{ .Values.api.existingSecret | default (ternary (include "rankwatch.generated" .) "" .Values.api.requireToken) }}
+{{- end }}
+
+{{- define "rankwatch.signingSecret" -}}
+{{- if .Values.signing.enabled }}
+{{- $named := .Values.signing.existingSecret }}
+{{- $key := ternary "signing-secret" "secret" (empty $named) }}
+{{- include "rankwatch.secretEnv" (list "signing_secret" ($named | default (include "rankwatch.generated" .)) $key false) }}
+{{- end }}
+{{- end }}
+
 {{- define "rankwatch.redisSecrets" -}}
+{{- if not .Values.redis.url }}
+{{- include "rankwatch.secretEnv" (list "redis_password" (include "rankwatch.generated" .) "redis-password" false) }}
+{{- end }}
 {{- include "rankwatch.secretEnv" (list "redis_password" .Values.redis.existingSecret "password" true) }}
 {{- if hasPrefix "rediss:" .Values.redis.url }}
 {{- include "rankwatch.secretEnv" (list "redis_ca" .Values.redis.existingSecret "ca.crt" true) }}

@@ -61,6 +61,9 @@ spec:
 
 {{- define "rankwatch.apiSecrets" }}
 {{- include "rankwatch.redisSecrets" . }}
-{{- include "rankwatch.secretEnv" (list "api_token" .Values.api.existingSecret "token" false) }}
+{{- include "rankwatch.secretEnv" (list "api_token" (include "rankwatch.tokenSecret" .) "token" false) }}
+{{- if not (include "rankwatch.tokenSecret" .) }}
+- {name: RANKWATCH_API_IS_OPEN, value: "true"}
+{{- end }}
 {{- include "rankwatch.secretEnv" (list "slack_signing_secret" .Values.slack.existingSecret "signing-secret" true) }}
 {{- end }}

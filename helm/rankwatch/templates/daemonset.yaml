@@ -29,6 +29,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             {{- $secret := $tail.existingSecret | default .Values.kafka.existingSecret }}
             {{- include "rankwatch.kafkaSecrets" (list . $secret) | trim | nindent 12 }}
+            {{- include "rankwatch.signingSecret" . | trim | nindent 12 }}
             {{- with $tail.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           volumeMounts:
             - {name: traces, mountPath: /traces, readOnly: true}

@@ -8,7 +8,10 @@
 
 {{- /* Who may connect to each component. A kubelet's probes pass any policy. */}}
 {{- $peers := dict "worker" list }}
+{{- $opened := or .Values.ingress.enabled .Values.serviceMonitor.enabled (ne .Values.service.type "ClusterIP") }}
+{{- if or .Values.networkPolicy.apiFrom (not (and $opened (include "rankwatch.tokenSecret" .))) }}
 {{- $_ := set $peers "api" (.Values.networkPolicy.apiFrom | default (list (dict "podSelector" dict))) }}
+{{- end }}
 {{- if not .Values.kafka.bootstrap }}
 {{- $producers := .Values.networkPolicy.kafkaFrom | default (list $labelled) }}
 {{- $_ := set $peers "kafka" (concat (list $pods.worker $pods.tail) $producers) }}

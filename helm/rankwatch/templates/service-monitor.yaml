@@ -12,7 +12,7 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
-      {{- with .Values.api.existingSecret }}
+      {{- with include "rankwatch.tokenSecret" . }}
       authorization:
         type: Bearer
         credentials: {name: {{ quote . }}, key: token}

@@ -19,8 +19,13 @@ spec:
           command: [redis-server]
           # Eviction would silently drop snapshots and unsent alerts.
           args: [
-            --appendonly, "yes", --save, "", --protected-mode, "no",
+            --appendonly, "yes", --save, "", --requirepass, $(REDISCLI_AUTH),
             --maxmemory, {{ $redis.maxMemory | quote }}, --maxmemory-policy, noeviction]
+          # redis-cli, in the probe, reads this name.
+          env:
+            - name: REDISCLI_AUTH
+              valueFrom:
+                secretKeyRef: {name: {{ include "rankwatch.generated" . }}, key: redis-password}
           workingDir: /data
           ports:
             - {name: redis, containerPort: 6379}

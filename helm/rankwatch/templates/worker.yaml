@@ -55,6 +55,10 @@ spec:
 {{- define "rankwatch.workerSecrets" }}
 {{- include "rankwatch.kafkaSecrets" (list . .Values.kafka.existingSecret) }}
 {{- include "rankwatch.redisSecrets" . }}
+{{- include "rankwatch.signingSecret" . }}
+{{- if .Values.signing.allowUnsigned }}
+- {name: RANKWATCH_ALLOW_UNSIGNED, value: "true"}
+{{- end }}
 {{- range $key := list "webhook" "token" "routes" }}
 {{- include "rankwatch.secretEnv" (list (print "slack_" $key) $.Values.slack.existingSecret $key true) }}
 {{- end }}
