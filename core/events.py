@@ -162,7 +162,8 @@ class Note(_Event, tag="note"):
     kind: Name
     """`stack`: where the process is. `network`: its host's own network hardware has failed.
     `oom`: the kernel killed it for lack of memory; the text has the figures.
-    `error`: any other message worth showing with an incident."""
+    `error`: any other message worth showing with an incident.
+    `log_notes` has the kinds that a job's log gives."""
     text: str
     detail: list[str] = []
 

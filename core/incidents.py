@@ -53,6 +53,10 @@ class Incident(msgspec.Struct, kw_only=True):
     pods: list[str] = []
     devices: list[str] = []
     namespace: str | None = None
+    domain: str = "unknown"
+    """A `lifecycle.Domain`."""
+    restart_helps: bool | None = None
+    """None where that is not known."""
 
     @property
     def is_open(self) -> bool:

@@ -57,6 +57,7 @@ class Cause(_Word):
     NETWORK = "network"
     GPU_IDLE = "gpu_idle"
     ALL_ENTERED = "all_entered"
+    TIMED_OUT = "timed_out"
     # mismatch
     OPERATION = "operation"
     TYPE = "type"
@@ -67,6 +68,7 @@ class Cause(_Word):
     LEFT = "left"
     STOPPED = "stopped"
     ALL_FAILED = "all_failed"
+    PEER_LOST = "peer_lost"
     CRASH_LOOP = "crash_loop"
     UNEXPLAINED = "unexplained"
     # straggler
@@ -84,6 +86,16 @@ class Cause(_Word):
     VANISHED = "vanished"
     TRACING_OFF = "tracing_off"
     PIPELINE = "pipeline"
+
+
+class Domain(_Word):
+    """Whose fault it is to fix."""
+
+    WORKLOAD = "workload"
+    """Code, data, configuration, or memory that ran out."""
+    INFRASTRUCTURE = "infrastructure"
+    """A GPU, the network, a node or storage."""
+    UNKNOWN = "unknown"
 
 
 class State(_Word):
@@ -208,12 +220,32 @@ RESOLUTIONS: dict[Course, dict[Turn, Outcome]] = {
 """Where several turns come at once, the first in its row decides. A turn that is not in the row
 leaves the incident open. No error of ours, and no loss of sight, is a turn."""
 
+_OUTLOOKS: dict[tuple[Kind, Cause | None], tuple[Domain, bool | None]] = {
+    (Kind.HANG, Cause.NODE_LOST): (Domain.INFRASTRUCTURE, True),
+    (Kind.HANG, Cause.NETWORK): (Domain.INFRASTRUCTURE, True),
+    (Kind.HANG, Cause.UNRESPONSIVE): (Domain.UNKNOWN, True),
+    (Kind.HANG, Cause.NEVER_FINISHED): (Domain.UNKNOWN, True),
+    (Kind.DEADLOCK, None): (Domain.WORKLOAD, False),
+    (Kind.MISMATCH, None): (Domain.WORKLOAD, False),
+    (Kind.CRASH, Cause.LEFT): (Domain.WORKLOAD, False),
+    (Kind.CRASH, Cause.STOPPED): (Domain.UNKNOWN, True),
+    (Kind.CRASH, Cause.CRASH_LOOP): (Domain.UNKNOWN, False),
+    (Kind.IMBALANCE, None): (Domain.WORKLOAD, False),
+    (Kind.PAUSE, None): (Domain.WORKLOAD, False),
+}
+"""The domain, and whether a restart helps. A cause of None stands for all of its kind."""
+
 _STATE_AFTER = {
     Ending.FINISHED: State.FINISHED,
     Ending.CANCELLED: State.STOPPED,
     Ending.FAILED: State.FAILED,
     Ending.UNRECORDED: State.STOPPED,
 }
+
+
+def outlook(kind: Kind, cause: Cause | None) -> tuple[Domain, bool | None]:
+    """The domain of an incident and whether a restart helps, unless a known error says more."""
+    return _OUTLOOKS.get((kind, cause)) or _OUTLOOKS.get((kind, None), (Domain.UNKNOWN, None))
 
 
 def course_of(incident: Incident, attempt: int) -> Course:

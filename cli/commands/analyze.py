@@ -1,6 +1,8 @@
 """`rankwatch analyze`: replays finished traces through the detectors."""
 
+import shutil
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,13 +56,14 @@ def command(
     world_size: int | None,
     fail_on: Severity | None,
 ) -> None:
-    """Judge finished trace files or folders, plain or gzipped.
+    """Judge finished logs, trace files or folders, plain or gzipped. `-` is standard input.
 
     They are replayed in trace time, through the detectors that a live run uses.
     """
     settings = config.load(job=job)
     if html:
         _check_target(html)
+    paths = tuple(_save_stdin() if str(path) == "-" else path for path in dict.fromkeys(paths))
     replay = Replay(paths, job=settings.job, world_size=world_size)
     ticks = _with_progress(replay) if sys.stderr.isatty() else replay
     relax_collector()
@@ -110,6 +113,18 @@ def judge_with_page(ticks: _Ticks, offline: Offline) -> tuple[list[JobReport], b
 
 def _finish(offline: Offline) -> list[JobReport]:
     return sorted(offline.finish(), key=lambda r: (JOB_STATES.index(r.status.state), r.status.job))
+
+
+def _save_stdin() -> Path:
+    """A replay reads a file more than once. The copy is deleted as the command ends."""
+    context = click.get_current_context()
+    path = Path(context.with_resource(tempfile.TemporaryDirectory(prefix="rankwatch-"))) / "stdin"
+    try:
+        with path.open("wb") as copy:
+            shutil.copyfileobj(click.get_binary_stream("stdin"), copy)
+    except OSError as error:
+        raise RankwatchError(f"cannot keep standard input: {error.strerror}; set TMPDIR") from None
+    return path
 
 
 def _check_target(path: Path) -> None:

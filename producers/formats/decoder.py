@@ -255,4 +255,7 @@ def _candidates(line: bytes, searching: bool) -> list[type[Reader]]:
 
 def _unknown() -> str:
     names = dict.fromkeys(reader.name for reader in READERS)
-    return f"not in a known trace format ({', '.join(names)})"
+    return (
+        f"not in a known trace format ({', '.join(names)}); if it is a job's log, it shows no "
+        "error, so give the job's stderr too"
+    )

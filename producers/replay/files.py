@@ -25,6 +25,8 @@ _HEAD_PIECE_BYTES = 8192
 _WHOLE_PIECE_BYTES = 256 << 10
 _HEAD_EVENTS = 8192
 _OPENING_EVENTS = 32
+_SPARSE_EVENTS = 200_000
+_SPARSE_BYTES = 4 << 20
 _GZIP_RATIO = 8
 _DAY_NS = 86_400 * SECOND
 
@@ -61,7 +63,8 @@ def find_files(paths: Sequence[Path], ignore: Ignore) -> dict[Path, int]:
 class Reading:
     """One pass over the first `size` bytes of a file."""
 
-    def __init__(self, path: Path, size: int) -> None:
+    def __init__(self, path: Path, size: int, is_head: bool = False) -> None:
+        self.is_head = is_head
         self.decoder = Decoder(path)
         self.position = 0
         self._path = path
@@ -81,7 +84,7 @@ class Reading:
         while data:
             for at in range(0, len(data), piece_bytes):
                 yield from self.decoder.feed(data[at : at + piece_bytes])
-            if self.decoder.whole:
+            if self.decoder.whole or (self.position > _SPARSE_BYTES and self.is_head):
                 read_bytes = piece_bytes = _WHOLE_PIECE_BYTES
             data = b"" if self.failure else self._read(read_bytes)
         yield from self.decoder.finish()
@@ -136,11 +139,12 @@ class TraceFile(NamedTuple):
 
 def read_head(path: Path, size: int) -> TraceFile:
     """Raises InputError with the reason if the file holds no trace."""
-    reading = Reading(path, size)
+    reading = Reading(path, size, is_head=True)
     samples: dict[str, Sample] = {}
     openings: dict[str, list[Event]] = {}
     seen = 0
     segments = []
+    read_to_the_end = False
     for meta, events in reading.segments(_HEAD_PIECE_BYTES):
         segments.append(Segment(meta, events))
         sample = samples.setdefault(meta.process, Sample(meta))
@@ -152,8 +156,11 @@ def read_head(path: Path, size: int) -> TraceFile:
             if not isinstance(event, Group):  # Groups are repeated, perhaps with their first times.
                 opening.append(event)
         seen += 1 + len(events)
-        if (len(sample.ends) >= SAMPLES or seen >= _HEAD_EVENTS) and not reading.decoder.whole:
+        enough = len(sample.ends) >= SAMPLES or seen >= _HEAD_EVENTS
+        if enough and not reading.decoder.whole and not _is_sparse(reading, seen):
             break
+    else:
+        read_to_the_end = True
     if not samples:
         raise InputError(reading.failure or _nothing_usable(reading.decoder, path))
     for process, sample in samples.items():
@@ -164,11 +171,17 @@ def read_head(path: Path, size: int) -> TraceFile:
     order_ns = median_low([event.ts for event in opening] or [first.meta.ts])
     file = TraceFile(path, size, digest.hexdigest(), order_ns, list(samples.values()))
     if not reading.decoder.whole:
-        return file
+        keep = read_to_the_end and _is_sparse(reading, seen)
+        return file._replace(whole=Whole(reading, segments)) if keep else file
     if "history" in first.meta.gaps:
         last_ns = max((event.ts for event in segments[-1].events), default=first.meta.ts)
         file = file._replace(dumped_ns=last_ns)
     return file._replace(whole=Whole(reading, segments))
+
+
+def _is_sparse(reading: Reading, events: int) -> bool:
+    """Whether a file's events cost less to keep than to find again, as in a long job's log."""
+    return events < _SPARSE_EVENTS and reading.position > max(_SPARSE_BYTES, 1000 * events)
 
 
 def _nothing_usable(decoder: Decoder, path: Path) -> str:

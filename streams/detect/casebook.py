@@ -196,6 +196,8 @@ class Casebook(msgspec.Struct):
             summary=finding.summary,
             evidence=finding.evidence,
             advice=finding.advice,
+            domain=finding.outlook[0].value,
+            restart_helps=finding.outlook[1],
             chain=finding.chain,
             stacks=_stacks(finding, view) or case.incident.stacks,
             pods=sorted({rank.origin.pod for rank in at_fault if rank.origin.pod}),
@@ -226,6 +228,8 @@ def _supersedes(finding: Finding, incident: Incident, same_source: bool, view: V
     """Whether a finding knows at least as much about a stall as its incident does."""
     if finding.key != STALL:
         return same_source or bool(finding.culprits and not incident.culprits)
+    if finding.is_postmortem and same_source and incident.kind != Kind.MISMATCH:
+        return True
     if incident.cause == Cause.CRASH_LOOP:
         return finding.cause is Cause.CRASH_LOOP and bool(finding.culprits or not incident.culprits)
     if finding.cause is Cause.CRASH_LOOP or incident.cause in (Cause.UNEXPLAINED, Cause.VANISHED):

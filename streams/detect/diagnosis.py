@@ -11,10 +11,13 @@ from rankwatch.streams.detect.stuck.crash import find_crash, find_unexplained_en
 from rankwatch.streams.detect.stuck.deadlock import find_deadlock
 from rankwatch.streams.detect.stuck.hang import find_hang
 from rankwatch.streams.detect.stuck.idle import find_idle
+from rankwatch.streams.detect.stuck.logged_hang import find_logged_hang
 from rankwatch.streams.detect.stuck.mismatch import find_mismatch
 from rankwatch.streams.detect.stuck.no_signal import find_no_signal
+from rankwatch.streams.detect.stuck.postmortem import find_postmortem
 from rankwatch.streams.detect.stuck.stall import Stall, find_stall
 from rankwatch.streams.detect.stuck.step_hang import find_step_hang
+from rankwatch.streams.detect.stuck.testimony import is_a_log
 
 T = TypeVar("T")
 
@@ -22,16 +25,18 @@ T = TypeVar("T")
 class StallDetector(NamedTuple):
     """Explains why a job stands still or has ended."""
 
-    kind: Kind
-    """It is not asked about a source that cannot show this kind."""
+    kind: Kind | None
+    """It is not asked about a source that cannot show this kind. With None it is always asked."""
     find: Callable[[View, Stall | None], Answer]
     """The stall is None unless live ranks have waited too long in a call."""
 
 
 STALL_DETECTORS = (
     StallDetector(Kind.MISMATCH, find_mismatch),
+    StallDetector(None, find_postmortem),
     StallDetector(Kind.CRASH, find_crash),
     StallDetector(Kind.DEADLOCK, find_deadlock),
+    StallDetector(Kind.HANG, find_logged_hang),
     StallDetector(Kind.HANG, find_hang),
     StallDetector(Kind.HANG, find_step_hang),
     StallDetector(Kind.HANG, find_idle),
@@ -81,12 +86,14 @@ def diagnose(view: View) -> Diagnosis:
 
 def diagnose_stall(view: View) -> Diagnosis:
     diagnosis, unseen = Diagnosis(), view.attempt.cannot
-    if view.restarted:
+    if view.restarted and not is_a_log(view):
         # Its ranks' last records may still be on their way, so their waits prove nothing.
         unseen = unseen | {Kind.HANG, Kind.DEADLOCK}
     stall = None if Kind.HANG in unseen else diagnosis.ask(find_stall, view)
     for kind, find in STALL_DETECTORS:
-        if kind not in unseen and diagnosis.note(kind, diagnosis.ask(find, view, stall)):
+        if kind not in unseen and diagnosis.note(
+            kind or Kind.CRASH, diagnosis.ask(find, view, stall)
+        ):
             break
     if not diagnosis.findings and not diagnosis.undecided & {Kind.MISMATCH, Kind.CRASH}:
         diagnosis.note(Kind.CRASH, diagnosis.ask(find_unexplained_ending, view, stall))

@@ -28,6 +28,7 @@ from rankwatch.streams.detect.diagnosis import diagnose_stall
 from rankwatch.streams.detect.sources import Sources
 from rankwatch.streams.detect.stuck.crash_loop import find_crash_loop
 from rankwatch.streams.detect.stuck.pauses import Pauses
+from rankwatch.streams.detect.stuck.testimony import is_a_log
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Window, Windows
 
@@ -159,7 +160,7 @@ class Job(msgspec.Struct):
         if previous is not None:
             # A launcher may restart a job while its crash is still held back for a goodbye.
             view = View(previous, rules, now_ns, health, restarted=True)
-            if not previous.gaps:
+            if not previous.gaps or is_a_log(view):
                 diagnosis = diagnose_stall(view)
                 errors = diagnosis.errors
                 for finding in diagnosis.findings:

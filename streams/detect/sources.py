@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rankwatch.lifecycle import Ending, Kind
+from rankwatch.lifecycle import Cause, Ending, Kind
 from rankwatch.rules import Rules
 from rankwatch.status import POD_SOURCE
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
@@ -95,9 +95,10 @@ class Sources(msgspec.Struct):
         if any(view.attempt.unranked for view in views):
             stalls = [f for diagnosis in diagnoses for f in diagnosis.findings if f.key == STALL]
             for finding in stalls:
-                if finding.kind is Kind.HANG:
+                if finding.kind is Kind.HANG or finding.cause is Cause.PEER_LOST:
                     self.hardware.explain(finding, views, now_ns)
-            if not stalls and not _is_moving(main):
+            held = any(Kind.CRASH in diagnosis.undecided for diagnosis in diagnoses)
+            if not stalls and not held and not _is_moving(main):
                 diagnoses[0].note(Kind.HANG, self.hardware.find(views, now_ns, rules))
         return dict(zip(by_source, diagnoses, strict=True))
 
@@ -116,6 +117,8 @@ def _overrules(better: View, view: View, finding: Finding) -> bool:
         return True
     if finding.key == STALL and view.proof_ns is not None:
         return _is_moving(better) or better.ending is Ending.FINISHED or _began_after(better, view)
+    if finding.is_postmortem and better.attempt.gaps:
+        return False  # Such a source may show that a rank left, and never why.
     hidden = len(better.seen[Condition.OFF]) + len(better.seen[Condition.SILENT])
     sees_as_much = len(better.ranks) - hidden >= len(view.ranks)
     return finding.kind not in better.attempt.cannot and sees_as_much

@@ -6,11 +6,16 @@ from rankwatch.ranks import name_ranks
 from rankwatch.status import JobStatus
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.job import Job
+from rankwatch.streams.detect.stuck.testimony import is_a_log, stop_reason
 from rankwatch.units import counted, duration, to_ns
 
 _NO_RANKS_ADVICE = (
     "If training has begun, check that it keeps the pod's PYTHONPATH and RANKWATCH_TRACE_DIR, "
     "and read the sidecar's log."
+)
+_NOTHING_IN_THE_LOG = (
+    "Nothing to judge: the log shows no failure and no stalled call. Give the stderr of all hosts, "
+    "or run the job under `rankwatch run`."
 )
 _NOT_RUNNING = {
     Condition.FAILED: "failed",
@@ -62,10 +67,17 @@ def _cannot_tell(status: JobStatus, job: Job, view: View) -> str | None:
         return "Catching up: the job's traces are still being read, so there is no verdict yet."
     if job.holds_verdict or status.state == State.DEGRADED:
         return f"The job is ending ({_exceptions(view) or 'ranks have exited'}). A verdict follows."
+    if stop := stop_reason(view):
+        return f"Stopped from outside: {stop}. No rank had failed before that."
     if not view.ranks and status.pods_without_ranks:
         return _without_ranks(status)
     if not status.sources:
         return "No rank was seen under this name: its pods have ended, or their traces name a job."
+    only_logs = all(source.name.endswith("-log") for source in status.sources)
+    if only_logs and not status.spans and not status.incidents and status.state != State.FAILED:
+        return _NOTHING_IN_THE_LOG
+    if is_a_log(view) and not status.incidents:
+        return _NOTHING_IN_THE_LOG
     if not view.ranks and status.state != State.FAILED:
         return "No fault found, but the input names no ranks, so none could be compared."
     return None

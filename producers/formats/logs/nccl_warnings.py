@@ -3,10 +3,12 @@
 import re
 
 from rankwatch.events import TRACE_VERSION, Event, Meta, Note, Timeout
+from rankwatch.log_notes import TRANSFER
 from rankwatch.producers.formats.base.bounded import MAX_NOTE_CHARS, keep
 from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.logs.nccl_ranks import SOURCE, gaps
 from rankwatch.producers.formats.logs.prefixes import Stamps
+from rankwatch.producers.formats.logs.tracebacks import shorten
 
 _OWN_HARDWARE = re.compile(
     r"NET/IB.{0,80}async.{0,80}(?:port error|local catastrophic error|device fatal)", re.IGNORECASE
@@ -33,9 +35,9 @@ class Warnings:
         if meta is None:
             meta = Meta(ts, TRACE_VERSION, proc=host, host=host, source=SOURCE, gaps=gaps(timed))
             keep(self._hosts, host, meta)
-        text = text.strip()[:MAX_NOTE_CHARS]
+        text = text.strip()
         kind = "network" if _OWN_HARDWARE.search(text) else "error"
-        events: list[Event] = [Note(ts, kind, text, [f"pid {pid}"])]
+        events: list[Event] = [Note(ts, kind, text[:MAX_NOTE_CHARS], [f"pid {pid}"])]
         if _TRANSFER_FAILED.search(text):
-            events.append(Timeout(ts))
+            events += Note(ts, TRANSFER, shorten(text)), Timeout(ts)
         self._out.emit(meta, events)

@@ -3,17 +3,20 @@
 import re
 from typing import NamedTuple
 
-from rankwatch.events import TRACE_VERSION, Exit, Meta, Note
-from rankwatch.producers.formats.base.bounded import MAX_NOTE_CHARS, digest, keep
+from rankwatch.events import Note
+from rankwatch.log_notes import MERGED
+from rankwatch.producers.formats.base.bounded import MAX_NOTE_CHARS, keep
 from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.base.terminal import RAY_MARK, RAY_MERGED
 from rankwatch.producers.formats.logs import torch_messages as messages
 from rankwatch.producers.formats.logs import torchrun
-from rankwatch.producers.formats.logs.prefixes import Stamps, latest_time, rank_in, time_in
-from rankwatch.producers.formats.logs.torch_ranks import MAX_GROUPS, WORLD, Place, Reporter
+from rankwatch.producers.formats.logs.prefixes import rank_in
+from rankwatch.producers.formats.logs.runs import Runs
+from rankwatch.producers.formats.logs.torch_ranks import MAX_GROUPS, WORLD, Place
 from rankwatch.units import SECOND
 
-SOURCE = "torch-log"
+_MAX_JOINS = 16
+_MAX_PART_CHARS = 1000
 _MILLISECOND = SECOND // 1000
 _SHORTEST_ATTEMPT_NS = 10 * SECOND
 _MESSAGES = (
@@ -28,7 +31,11 @@ _MESSAGES = (
 
 
 def recognises(text: str) -> bool:
-    return any(pattern.search(text) for pattern in _MESSAGES)
+    return "GroupNCCL.cpp" in text or any(pattern.search(text) for pattern in _MESSAGES)
+
+
+def _is_whole(text: str) -> bool:
+    return any(p.search(text) for p in (messages.TIMEOUT, messages.STATUS, messages.MONITOR))
 
 
 class _Author(NamedTuple):
@@ -40,23 +47,48 @@ class _Author(NamedTuple):
 
 
 class TorchLog:
-    def __init__(self, out: Output) -> None:
-        self.told = False
-        self._out = out
-        self._stamps = Stamps(out)
-        self._summaries = torchrun.Summaries()
-        self._reporters: dict[int | None, Reporter] = {}
-        self._timeouts: dict[tuple[int, str], None] = {}
-        self._dated_ns: int | None = None
-        """The time of the last message that had one. Tracebacks and repeats have none."""
+    def __init__(self, out: Output, runs: Runs) -> None:
+        self._out, self._runs = out, runs
+        self._time, self._reporter = runs.time, runs.reporter
+        self._timeouts: dict[tuple[int, int, str], None] = {}
         self._timeout_ns: int | None = None
         self._waited_ns: int | None = None
         """The last wait that was stated. It stands in for ranks that state none."""
+        self._cut: tuple[int, list[str]] | None = None
+        """The line of a message that a console may have wrapped, and the ways to join its parts."""
 
     def read(self, number: int, text: str) -> None:
-        if "  : " in text and (field := torchrun.FIELD.search(text)):
-            self._summary(number, field)
-        elif "CollectiveFinger" in text and (marks := list(messages.FINGERPRINT.finditer(text))):
+        if self._cut and self._join(text):
+            return
+        if "GroupNCCL.cpp" in text and "[E" in text and not _is_whole(text):
+            self._cut = number, [text]
+        else:
+            self._read(number, text)
+
+    def finish(self) -> None:
+        if self._cut:
+            (number, texts), self._cut = self._cut, None
+            self._read(number, texts[0])
+
+    def _join(self, text: str) -> bool:
+        """Returns whether the line completes a message. A wrap may have taken a space, or not."""
+        number, texts = self._cut or (0, [])
+        if "[rank" in text or ".cpp:" in text or len(texts) > _MAX_JOINS:
+            self.finish()
+            return False
+        texts = [
+            f"{start}{space}{text[:_MAX_PART_CHARS]}" for start in texts for space in ("", " ")
+        ]
+        whole = next(filter(_is_whole, texts), None)
+        self._cut = None if whole else (number, texts)
+        if whole:
+            self._read(number, whole)
+        return whole is not None
+
+    def _read(self, number: int, text: str) -> None:
+        if RAY_MARK in text and self._runs.has_spoken:
+            self._runs.say("launcher", Note(0, MERGED, RAY_MERGED))
+        if "CollectiveFinger" in text and (marks := list(messages.FINGERPRINT.finditer(text))):
             self._mismatch(marks[:2])
         elif "ncclUniqueId" in text and (awaits := messages.AWAITS_ID.search(text)):
             self._awaits_id(awaits)
@@ -72,6 +104,7 @@ class TorchLog:
             self._out.skip(number, "a damaged watchdog message")
         elif found and RAY_MARK in text:
             self._out.skip(number, RAY_MERGED)
+            self._runs.say("launcher", Note(0, MERGED, RAY_MERGED))
         start = 0
         for message in found:  # Ranks that time out together may write into one line.
             prefix, start = text[start : message.start()], message.end()
@@ -87,22 +120,28 @@ class TorchLog:
                 ts = self._time(prefix)
                 note = Note(ts, "error", text[message.start() :][:MAX_NOTE_CHARS])
                 self._reporter(author.rank, ts, text).emit(note)
-            if (reporter := self._reporters.get(author.rank)) and reporter.lacks_room(author.place):
+            if (reporter := self._runs.reporters.get(author.rank)) and reporter.lacks_room(
+                author.place
+            ):
                 self._out.skip(number, f"a rank reports over {MAX_GROUPS} groups")
 
     def _timeout(self, author: _Author, prefix: str, timeout: re.Match[str]) -> None:
-        key = author.place.member, f"{timeout['seq']} {timeout['op']}"
+        key = self._runs.number, author.place.member, f"{timeout['seq']} {timeout['op']}"
         is_repeat = "exception" in prefix or not messages.HEADER.search(prefix)
         if key in self._timeouts and (is_repeat or not timeout["ran"]):
             return
         ts = self._time(prefix)
         waited_ns = self._waited_ns = int(timeout["ran"] or timeout["limit"]) * _MILLISECOND
-        if self._dated_ns is not None:
-            if self._timeout_ns and ts - waited_ns > self._timeout_ns + _SHORTEST_ATTEMPT_NS:
-                self._start_attempt()  # The wait began after a watchdog had ended the job.
+        if self._runs.dated_ns is not None:
+            if (
+                self._timeout_ns
+                and self._runs.has_spoken
+                and ts - waited_ns > self._timeout_ns + _SHORTEST_ATTEMPT_NS
+            ):
+                self._runs.start_next()  # The wait began after a watchdog had ended the job.
             self._timeout_ns = ts
         reporter = self._reporter(author.rank, ts, timeout.string)
-        keep(self._timeouts, key, None)
+        keep(self._timeouts, (self._runs.number, *key[1:]), None)
         if author.rank is None:
             reporter.emit(Note(ts, "error", timeout[0][:MAX_NOTE_CHARS]))
         elif timeout["op"] in messages.P2P:
@@ -160,56 +199,6 @@ class TorchLog:
             reporter = self._reporter(rank, ts, repr((min(seqs), call)))
             reporter.enter(ts, Place(WORLD, rank), {min(seqs): call})
 
-    def _summary(self, number: int, field: re.Match[str]) -> None:
-        if (failure := self._summaries.read(field)) is None:
-            if field["code"]:
-                self._out.skip(number, "an entry of torchrun's summary without its rank")
-            return
-        ts = self._time(field.string[: field.start()], failure.date)
-        reporter = self._reporters.get(failure.rank)
-        if reporter and reporter.failure == failure:
-            return
-        reporter = self._reporter(failure.rank, ts, repr(failure), failure)
-        reporter.failure = failure
-        code = failure.code
-        reporter.emit(Exit(ts, signal=-code) if code < 0 else Exit(ts, code=code))
-
-    def _time(self, prefix: str, date: tuple[int, int, str] | None = None) -> int:
-        """PyTorch's own dates have no year, so torchrun's is left out too: they must compare."""
-        header = messages.HEADER.search(prefix)
-        if header and header[3]:
-            date = int(header[1]), int(header[2]), header[3]
-        dated_ns = time_in(prefix, zoned_only=True)
-        if dated_ns is None and date:
-            dated_ns = latest_time(*date, self._out.read_ns)
-        self._dated_ns = dated_ns or self._dated_ns
-        return self._dated_ns or self._stamps.next()
-
-    def _start_attempt(self) -> None:
-        self._reporters.clear()
-        self._timeouts.clear()
-
-    def _reporter(
-        self, rank: int | None, ts: int, identity: str, failure: torchrun.Failure | None = None
-    ) -> Reporter:
-        if reporter := self._reporters.get(rank):
-            if reporter.failure is None:
-                return reporter
-            self._start_attempt()
-        self.told = True
-        meta = Meta(
-            ts,
-            TRACE_VERSION,
-            rank=rank,
-            proc=digest(identity),
-            host=failure.host if failure else None,
-            pid=failure.pid if failure else None,
-            source=SOURCE,
-            gaps=("history",),
-            enqueues=True,
-        )
-        return keep(self._reporters, rank, Reporter(self._out, meta))
-
 
 def _author(prefix: str) -> _Author | None:
     """`[rank3]:` is global, and `Rank 3` an index in the group that the tag may name."""
@@ -225,5 +214,6 @@ def _author(prefix: str) -> _Author | None:
     if tag["about"] == "default_pg" or (tag["guid"] or tag["id"]) == "0":
         return _Author(member, Place(WORLD, member), guessed=False)
     # Without a GUID the number counts per process, and other groups have the same one.
-    group = tag["guid"] or f"{tag['id']} of rank {label}"
+    # Only one of them, though, numbers its members as the job does.
+    group = tag["guid"] or (tag["id"] if label == member else f"{tag['id']} of rank {label}")
     return _Author(label, Place(f"PG {group}", member), guessed=False)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from rankwatch.events import UNKNOWN_CALL, Begin, Cancel, End, Event, Group, Meta, Timeout
+from rankwatch.events import UNKNOWN_CALL, Begin, Cancel, End, Event, Group, Meta, Note, Timeout
+from rankwatch.log_notes import SEAT
 from rankwatch.producers.formats.base.format import Output
 from rankwatch.producers.formats.logs.torchrun import Failure
 
@@ -32,12 +33,13 @@ class Reporter:
         """How it ended, once torchrun has said so."""
         self.guess: tuple[Place, int, Call] | None = None
         """A timeout whose group was guessed, since only the status line after it names that."""
-        self.in_p2p = False
+        self.in_p2p = self.timed_out = self.ended = False
         self._out = out
         self._open: dict[str, dict[int, tuple[int, Call]]] = {}
         """The id and call at each position of each group, in the order of the positions."""
         self._declared: set[tuple[str, int | None]] = set()
         self._next_id = 0
+        self._seat: Place | None = None
 
     def emit(self, *events: Event) -> None:
         if events:
@@ -46,7 +48,7 @@ class Reporter:
     def lacks_room(self, place: Place) -> bool:
         return place.group not in self._open and len(self._open) >= MAX_GROUPS
 
-    def enter(self, ts: int, place: Place, calls: dict[int, Call]) -> None:
+    def enter(self, ts: int, place: Place, calls: dict[int, Call], moved: bool = False) -> None:
         """Opens the calls that are news, so that ids rise with positions."""
         if self.lacks_room(place):
             return
@@ -57,6 +59,10 @@ class Reporter:
         if not news:
             return
         self._declare(ts, place, news[min(news)].group_size)
+        if not held and (self._seat is None or moved or news[min(news)] != Call()):
+            self._seat = place
+            detail = [str(place.member), str(news[min(news)].group_size or 0)]
+            self.emit(Note(ts, SEAT, place.group, detail))
         first = min(news)
         self.emit(*(Cancel(ts, held.pop(seq)[0]) for seq in known if seq >= first))
         for seq, call in sorted((known | news).items())[:_MAX_CALLS]:
@@ -89,7 +95,7 @@ class Reporter:
         if guessed != place:
             if wrong := self._open.get(guessed.group, {}).pop(seq, None):
                 self.emit(Cancel(ts, wrong[0]))
-            self.enter(ts, place, {seq: call})
+            self.enter(ts, place, {seq: call}, moved=True)
 
     def complete(self, ts: int, place: Place, seq: int) -> None:
         """The rank has finished all that it enqueued in a group, which ends at `seq`."""
@@ -103,6 +109,7 @@ class Reporter:
 
     def time_out(self, ts: int, waited_ns: int | None) -> None:
         # Later than any end that the same line gave, since an end lifts a timeout.
+        self.timed_out = True
         self.emit(Timeout(ts + 1, waited_ns))
 
     def _declare(self, ts: int, place: Place, size: int | None) -> None:

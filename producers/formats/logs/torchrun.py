@@ -10,7 +10,7 @@ from rankwatch.producers.formats.logs.prefixes import without_times
 FIELD = re.compile(
     r"time {6}: \d{4}-(?P<month>\d\d)-(?P<day>\d\d)_(?P<clock>\d\d:\d\d:\d\d)"
     r"|host {6}: (?P<host>[\w.-]{1,253})"
-    r"|rank {6}: (?P<rank>\d{1,7}) \(local_rank"
+    r"|rank {6}: (?P<rank>\d{1,7}) \(local_rank(?:: (?P<local>\d{1,4}))?"
     r"|exitcode  : (?P<code>-?\d{1,10}) \(pid: (?P<pid>\d{1,10})\)"
 )
 _MAX_PREFIX_CHARS = 300
@@ -24,6 +24,7 @@ class Failure(NamedTuple):
     """Negative for a signal."""
     date: tuple[int, int, str] | None
     """Month, day and time of day."""
+    local_rank: int
 
 
 class Summaries:
@@ -43,6 +44,5 @@ class Summaries:
         if int(entry.get("rank", MAX_WORLD)) >= MAX_WORLD:
             return None
         date = (int(entry["month"]), int(entry["day"]), entry["clock"]) if "day" in entry else None
-        return Failure(
-            int(entry["rank"]), entry.get("host"), int(entry["pid"]), int(entry["code"]), date
-        )
+        rank, pid, code = int(entry["rank"]), int(entry["pid"]), int(entry["code"])
+        return Failure(rank, entry.get("host"), pid, code, date, int(entry.get("local", 0)))

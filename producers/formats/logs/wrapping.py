@@ -41,6 +41,12 @@ class Unwrapper:
         """By whether the stream is stderr."""
         self._record: tuple[str, bool, bool] | None = None
         """The time, stream and incompleteness of the last CRI record."""
+        self._is_docker = False
+
+    @property
+    def is_wrapped(self) -> bool:
+        """A container runtime wrote the file, so a word may be split over two of its lines."""
+        return self._is_docker or self._record is not None
 
     def lines(self, block: bytes, first: int) -> Iterator[Line]:
         for number, text in enumerate(block.decode(errors="replace").split("\n")[:-1], first):
@@ -66,6 +72,7 @@ class Unwrapper:
         except msgspec.DecodeError:
             yield number, plain(text)
             return
+        self._is_docker = True
         partial = not record.log.endswith("\n")
         stderr = record.stream == "stderr"
         yield from self._join(number, record.log.rstrip("\r\n"), record.time, stderr, partial)

@@ -6,6 +6,7 @@ or by another world size. Start times are compared across hosts here, but never 
 
 import msgspec
 
+from rankwatch import log_notes
 from rankwatch.limits import MAX_WORLD
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.attempt.attempt import Attempt
@@ -37,6 +38,8 @@ class Attempts(msgspec.Struct):
     """Those, and the attempt before them if it failed after making progress."""
     died: int = 0
     """How many of the last attempts in a row ended with a rank's failure."""
+    log_run: int = 0
+    """The reader's number for the current attempt, if the source is a job's log."""
 
     @property
     def spans(self) -> int:
@@ -45,6 +48,8 @@ class Attempts(msgspec.Struct):
 
     def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
         meta = window.meta
+        if meta.source == log_notes.LOG_SOURCE and not self._follow_the_log(window):
+            return
         attempt = self.attempt
         rank = attempt.unranked.get(meta.process) if meta.rank is None else None
         if meta.rank is not None:
@@ -55,6 +60,26 @@ class Attempts(msgspec.Struct):
                 return
             rank = self._admit(window, message, rank, now_ns, rules)
         self.attempt.update(rank, window, message, now_ns)
+
+    def _follow_the_log(self, window: Window) -> bool:
+        """A log's reader numbers its runs. Returns False for a process of an earlier one."""
+        meta, run = window.meta, window.meta.attempt or 0
+        if meta.process in self.past:
+            self._retire(window)
+            return False
+        if run > self.log_run:
+            ended = self.attempt
+            self.retire_all()
+            self.log_run = run
+            if ended.ranks or ended.unranked:
+                self.previous, self.attempt.number = ended, ended.number + 1
+        elif run < self.log_run and self.previous is not None:
+            self._retire(window)
+            return False
+        size = next((note.text for note in window.notes if note.kind == log_notes.SIZE), "")
+        if meta.world is None and size.isdecimal() and len(size) < 8:
+            self.attempt.world = max(self.attempt.world or 0, min(int(size), MAX_WORLD))
+        return True
 
     def has_progressed(self, rules: Rules) -> bool:
         """Whether this attempt got further than any before it, or has run for a good while."""
@@ -88,6 +113,7 @@ class Attempts(msgspec.Struct):
         if self._resized(window):
             return window.meta.ts < self.first_start_ns
         over = window.exit is not None or window.now_ns - window.last_ns > _CLOCK_SLACK_NS
+        over &= window.meta.source != log_notes.LOG_SOURCE
         ended_before = window.last_ns < self.first_start_ns - _CLOCK_SLACK_NS
         return self.attempt.number > 0 and over and ended_before
 

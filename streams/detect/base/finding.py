@@ -6,7 +6,8 @@ from enum import Enum, auto
 
 from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Severity, Wait
-from rankwatch.lifecycle import PRECEDENCE, Cause, Kind
+from rankwatch.known_errors import KnownError
+from rankwatch.lifecycle import PRECEDENCE, Cause, Domain, Kind, outlook
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detect.base.rank import Rank
 
@@ -41,6 +42,19 @@ class Finding:
     """Gives the same hang with only these of its culprits."""
     key: str = ""
     """A job's findings with one key are one fault. By default it follows from the kind."""
+
+    error: KnownError | None = None
+    """The error that explains it."""
+    is_postmortem: bool = False
+    """It rests on all that a log has said so far, so it replaces that log's earlier verdict."""
+
+    @property
+    def outlook(self) -> tuple[Domain, bool | None]:
+        """Its domain, and whether a restart helps."""
+        domain, restart_helps = outlook(self.kind, self.cause)
+        if self.error is None:
+            return domain, restart_helps
+        return self.error.domain, self.cause is not Cause.CRASH_LOOP and self.error.restart_helps
 
     def __post_init__(self) -> None:
         if not self.key:

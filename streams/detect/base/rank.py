@@ -6,6 +6,7 @@ import msgspec
 
 from rankwatch.batches import UNKNOWN_HOST, Origin
 from rankwatch.events import UNKNOWN_SIGNAL, Begin
+from rankwatch.log_notes import HOST
 from rankwatch.streams.detect.base.clock import HostClock
 from rankwatch.windows import EXCUSED_PHASES, Mark, Window
 
@@ -46,6 +47,8 @@ class Rank(msgspec.Struct, gc=False):
         meta = self.window.meta
         # Dumps and job logs are often gathered in one place, so their reader's host is no clue.
         unplaced = meta.host is None and "history" in meta.gaps
+        if unplaced and (logged := self.note(HOST)):
+            return self.origin.node or logged
         return self.origin.node or (UNKNOWN_HOST if unplaced else self.host)
 
     @property

@@ -323,6 +323,7 @@ def _finding(
         return TOO_EARLY  # A goodbye or a SIGTERM may still come, and show a cancelled job.
     in_call = (n for n in view.seen[Condition.ALIVE] if deaths.ranks[n].window.calls)
     waiting = sorted(set(in_call).difference(culprits))
+    error = crash_text.known_error(subjects, view) if kind is Kind.CRASH else None
     return Finding(
         kind=kind,
         cause=cause,
@@ -333,6 +334,7 @@ def _finding(
         gpu_seconds_lost=view.attempt.size * age_ns / SECOND,
         summary=crash_text.summary(cause, subjects, bool(culprits), waiting, deaths),
         evidence=crash_text.evidence(culprits, deaths),
-        advice=crash_text.advice(cause, subjects, bool(culprits), view),
+        advice=error.advice if error else crash_text.advice(cause, bool(culprits)),
+        error=error or crash_text.unknown_exception(cause, subjects, view),
         chain=deaths.graph.chain(culprits),
     )

@@ -1,7 +1,8 @@
 """The words in which a crash explains itself."""
 
 from rankwatch.events import UNKNOWN_SIGNAL
-from rankwatch.lifecycle import Cause
+from rankwatch.known_errors import KnownError, Role, recognise
+from rankwatch.lifecycle import Cause, Domain
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import agree, name_hosts, who
@@ -37,10 +38,6 @@ ADVICE = {
         "alone."
     ),
 }
-_OUT_OF_MEMORY = (
-    "Give the job more memory, or find what grows: loader workers, a checkpoint gathered on one "
-    "rank, a cache. The node is not at fault."
-)
 _ALL_KILLED = (
     "Ask the scheduler why it ended: a container that ran out of memory, a lost node, and a "
     "deletion whose SIGTERM never reached the ranks all look like this."
@@ -70,9 +67,23 @@ def unexplained(view: View) -> str:
     return f"The job ended badly, and its traces do not show why: {said}."
 
 
-def advice(cause: Cause, subjects: list[int], blamed: bool, view: View) -> str:
-    if view.ranks[subjects[0]].note("oom"):
-        return _OUT_OF_MEMORY
+def known_error(subjects: list[int], view: View) -> KnownError | None:
+    """The known cause that the first of these ranks recorded."""
+    rank = view.ranks[subjects[0]]
+    known = recognise("oom-kill event" if rank.note("oom") else rank.note("error"))
+    return known.error if known and known.error.role is Role.CAUSE else None
+
+
+def unknown_exception(cause: Cause, subjects: list[int], view: View) -> KnownError | None:
+    """An exception that no row of the table knows is the program's own."""
+    text = view.ranks[subjects[0]].note("error")
+    if not text or recognise(text) or cause not in (Cause.FAILED, Cause.ALL_FAILED):
+        return None
+    restart_helps = False if cause is Cause.ALL_FAILED else None
+    return KnownError("", "", Role.CAUSE, Domain.WORKLOAD, restart_helps, ADVICE[cause])
+
+
+def advice(cause: Cause, blamed: bool) -> str:
     return _ALL_KILLED if cause is Cause.KILLED and not blamed else ADVICE[cause]
 
 

@@ -6,7 +6,9 @@ from statistics import fmean
 import msgspec
 
 from rankwatch.events import Gauge, Note
+from rankwatch.known_errors import recognise
 from rankwatch.lifecycle import Cause, Kind
+from rankwatch.log_notes import TRANSFER
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import (
@@ -40,7 +42,7 @@ class Hardware(msgspec.Struct):
     def find(self, views: list[View], now_ns: int, rules: Rules) -> Answer:
         """A hang that the hardware alone shows."""
         proofs = [view.proof_ns for view in views if view.proof_ns is not None]
-        if proofs and _notes(views, "network"):
+        if proofs and (_notes(views, "network") or _notes(views, TRANSFER)):
             finding = _hang(
                 Cause.ALL_ENTERED, max(proofs), 0, "A network transfer failed for good."
             )
@@ -66,23 +68,41 @@ class Hardware(msgspec.Struct):
             finding.evidence.append(f"Tensor cores have been idle for {duration(idle_ns)}.")
         if hung := [rank.node for rank, gauge in _gauges(views, "kernel_hang") if gauge.value]:
             finding.evidence.append(f"xpu_timer reports hung kernels on {name_hosts(hung)}.")
-        faults = _notes(views, "network")
-        messages = {rank.node: note.text for rank, note in _notes(views, "error") + faults}
+        faults, failed = _notes(views, "network"), _notes(views, TRANSFER)
+        messages = {rank.node: note.text for rank, note in _notes(views, "error") + failed + faults}
         finding.evidence += [
             f"{host} logged: {text}" for host, text in sorted(messages.items())[:3]
         ]
-        if finding.cause != Cause.ALL_ENTERED:
+        if finding.cause not in (Cause.ALL_ENTERED, Cause.TIMED_OUT, Cause.PEER_LOST):
             return
+        if failed and not faults:
+            _blame_the_path(finding, failed)
         sends = _stuck_sends(views, finding.age_ns)
         if sends:
             finding.evidence.append(f"Sends from {name_hosts(sends)} have not completed.")
         # Every send towards a dead adapter is stuck too, so those name a host only if it is alone.
         hosts = sorted({rank.node for rank, _ in faults} or (sends if len(sends) == 1 else ()))
         if faults or sends:
-            finding.cause, finding.hosts, finding.place = Cause.NETWORK, hosts, None
+            finding.hosts, finding.place = hosts, None
+            if finding.kind is Kind.HANG:
+                finding.cause, finding.error = Cause.NETWORK, None
         if hosts:
             finding.summary += f" The network of {name_hosts(hosts)} is the suspect."
             finding.advice = _NETWORK_ADVICE.format(name_hosts(hosts))
+
+
+def _blame_the_path(finding: Finding, failed: list[tuple[Rank, Note]]) -> None:
+    """A failed transfer has two ends and a switch between them, so no host is named."""
+    known = [found for _, note in failed if (found := recognise(note.text))]
+    if not known:
+        return
+    peers = name_hosts(peer for found in known if (peer := found.field("peer")))
+    hosts = name_hosts(rank.node for rank, _ in failed)
+    finding.summary += f" {hosts} logged {known[0].error.meaning}"
+    finding.summary += f" with {peers}." if peers else "."
+    finding.error, finding.advice, finding.place = known[0].error, known[0].error.advice, None
+    if finding.kind is Kind.HANG:
+        finding.cause = Cause.NETWORK
 
 
 def _hang(cause: Cause, age_ns: int, gpus: int, summary: str) -> Finding:

@@ -1,7 +1,10 @@
 """Mismatches: members of a group make different calls at one position."""
 
+from collections.abc import Iterator
+
 from rankwatch.events import UNKNOWN_CALL
 from rankwatch.lifecycle import Cause, Kind
+from rankwatch.limits import MAX_WORLD
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import (
@@ -12,9 +15,9 @@ from rankwatch.streams.detect.base.finding import (
     first_answer,
     who,
 )
-from rankwatch.streams.detect.base.groups import Dispute, Group
 from rankwatch.streams.detect.base.stacks import line_of
 from rankwatch.streams.detect.stuck.stall import Stall
+from rankwatch.streams.detect.stuck.testimony import is_a_log
 from rankwatch.units import SECOND, counted
 from rankwatch.windows import Signature
 
@@ -22,22 +25,48 @@ _AWAIT_VOTES_NS = 2 * SECOND
 
 
 def find_mismatch(view: View, stall: Stall | None) -> Answer:
+    if is_a_log(view):
+        return first_answer(_logged_disputes(view))
     groups = (view.attempt.groups.by_digest[digest] for digest in view.attempt.groups.disputed)
-    return first_answer(_judge(group, group.dispute, view) for group in groups if group.dispute)
+    return first_answer(
+        _judge(
+            group.votes(d),
+            f"#{d.seq} of group {group.name}",
+            group.size or len(group.members),
+            d.since_ns,
+            view,
+        )
+        for group in groups
+        if (d := group.dispute)
+    )
 
 
-def _judge(group: Group, dispute: Dispute, view: View) -> Answer:
-    sides = sorted(group.votes(dispute).items(), key=lambda side: (-len(side[1]), str(side[0])))
+def _logged_disputes(view: View) -> Iterator[Answer]:
+    """Compares the calls that are open now: a log tells a call's group only in a later line."""
+    positions: dict[tuple[int, str], dict[Signature, list[int]]] = {}
+    for number, rank in view.ranks.items():
+        for begin in (call.begin for call in rank.window.calls):
+            if begin.cat == "coll" and begin.name != UNKNOWN_CALL:
+                votes = positions.setdefault((begin.seq or 0, begin.group or ""), {})
+                votes.setdefault((begin.name, None, begin.dtype), []).append(number)
+    for (seq, group), votes in sorted(positions.items()):
+        sized = {name for name, _, shape in votes if shape}
+        votes = {call: ranks for call, ranks in votes.items() if call[2] or call[0] not in sized}
+        yield _judge(votes, f"#{seq} of group {group}", MAX_WORLD, view.attempt.joined_ns, view)
+
+
+def _judge(
+    votes: dict[Signature, list[int]], position: str, size: int, since_ns: int, view: View
+) -> Answer:
+    sides = sorted(votes.items(), key=lambda side: (-len(side[1]), str(side[0])))
     if len(sides) < 2:
         return NOT_MINE
     voters = sum(len(ranks) for _, ranks in sides)
     usual, majority = sides[0]
-    age_ns = view.now_ns - dispute.since_ns
-    size = group.size or len(group.members)
+    age_ns = view.now_ns - since_ns
     settled = voters == size or 2 * len(majority) > size
     if not (settled or view.final or age_ns >= _AWAIT_VOTES_NS):
         return TOO_EARLY
-    position = f"#{dispute.seq} of group {group.name}"
     culprits = []
     if 2 * len(majority) > voters:
         culprits = sorted(number for _, ranks in sides[1:] for number in ranks)
@@ -96,4 +125,8 @@ def _spell(call: Signature) -> str:
 def _difference(one: Signature, other: Signature) -> Cause:
     if one[0] != other[0]:
         return Cause.OPERATION
-    return Cause.TYPE if None not in (one[2], other[2]) and one[2] != other[2] else Cause.SIZE
+    if one[2] is None or other[2] is None:
+        return Cause.SIZE
+    # A log gives a shape where traces give a type, as in `64 elements` or `Float[4]`.
+    types = {"" if "element" in text else text.partition("[")[0] for text in (one[2], other[2])}
+    return Cause.TYPE if len(types) > 1 else Cause.SIZE
