@@ -66,6 +66,7 @@ class Read:
             segments += self.decoder.feed(data[at : at + piece], read_ns)
         segments += self.decoder.finish()
         self.metas = list({meta.process: meta for meta, _ in segments}.values())
+        self.ranked = [meta for meta in self.metas if meta.rank is not None]
         self.events = defaultdict(list)
         for meta, events in segments:
             self.events[meta.process] += events

@@ -23,6 +23,8 @@ _MAX_UNRANKED = 64
 _MAX_LOCAL_RANKS = 64
 _COMMUNICATOR_SIZE = re.compile(r" rank \d{1,7} nranks (\d{1,6}) ")
 _NUMBER = re.compile(r"\d+")
+_OF_A_TEARDOWN = ("BrokenPipeError", "ConnectionResetError", "EOFError")
+"""Loggers and loaders print these as a healthy job shuts down."""
 _ADVISORY = ("CollectiveFingerPrint", "WorkNCCL(", "ncclUniqueId")
 """torch.py reads these errors as calls."""
 
@@ -36,6 +38,7 @@ class _Run:
     signalled: dict[int, str] = field(default_factory=dict)
     """The launcher that ended each pid."""
     last_launcher: str = ""
+    exited: set[Speaker] = field(default_factory=set)
     gone: set[int] = field(default_factory=set)
     """Ranks whose launcher has exited."""
     size: int = 0
@@ -72,13 +75,13 @@ class Endings:
     def finish(self, last_line: int) -> None:
         self._follow_runs()
         errors = self._run.maybe_caught.values()
-        if any(last_line - error.line <= _LINES_BEFORE_THE_END for error in errors):
+        if any(_ends_the_log(error, last_line) for error in errors):
             self._confirm(last_line)
 
     def _follow_runs(self) -> None:
         if self._run_number != self._runs.number:
             self._run, self._run_number = _Run(), self._runs.number
-            self._tracebacks.highest_rank = self._tracebacks.highest_task = -1
+            self._tracebacks.start_next_run()
             self._size = 0
 
     def _next_run(self) -> None:
@@ -94,7 +97,9 @@ class Endings:
             self._runs.say("launcher", Note(0, log_notes.SIZE, str(size)))
 
     def _error(self, error: Error) -> None:
-        if error.rank is not None and error.rank in self._run.gone and not error.revises:
+        run, rank = self._run, error.rank
+        has_ended = rank in run.gone or (rank in run.exited and rank in run.errors)
+        if rank is not None and has_ended and not error.revises:
             self._next_run()
         run = self._run
         if run.is_stopped or any(words in error.text for words in _ADVISORY):
@@ -170,6 +175,10 @@ class Endings:
             if report.pid is None:
                 run.is_ending = True
             else:
+                alone = self._tracebacks.highest_task <= 0
+                if report.launcher == launchers.SPAWN and run.has_failed and alone:
+                    self._next_run()  # The parent's last words come after it has ended its ranks.
+                    run = self._run
                 self._has_node_launcher, run.last_launcher = True, report.launcher
                 keep(run.signalled, report.pid, report.launcher)
         elif isinstance(report, Stopped):
@@ -190,6 +199,8 @@ class Endings:
             self._runs.say("stop", Note(0, log_notes.STOP, reason), Exit(0, signal=int(SIGTERM)))
 
     def _ended(self, line: int, ended: Ended) -> None:
+        if ended.tasks and self._tasks_are_ranks() and not self._run.exited.isdisjoint(ended.tasks):
+            self._next_run()  # Slurm reports each task of a step once.
         run, code = self._run, ended.code
         self._has_node_launcher |= ended.local_rank is not None
         if ended.error:
@@ -217,9 +228,9 @@ class Endings:
         return max(local_rank + 1, min(known, _MAX_LOCAL_RANKS))
 
     def _exit(self, speaker: Speaker, code: int, host: str | None) -> None:
-        reporter = self._runs.reporters.get(speaker)
-        if reporter and reporter.ended:
+        if speaker in self._run.exited:
             return
+        self._run.exited.add(speaker)
         notes = [Note(0, log_notes.HOST, host)] if host else []
         self._runs.say(speaker, *notes, Exit(0, signal=-code) if code < 0 else Exit(0, code=code))
 
@@ -247,9 +258,17 @@ class Endings:
         neighbours = range(first, first + self._local_size(failure.local_rank))
         if len(run.gone) < MAX_KEPT:
             run.gone.update(neighbours[:_MAX_LOCAL_RANKS])
-        for rank in neighbours[:_MAX_LOCAL_RANKS] if failure.host else ():
+        for rank in neighbours[:_MAX_LOCAL_RANKS]:
             if rank in run.errors and rank != failure.rank and failure.host:
                 self._runs.say(rank, Note(0, log_notes.HOST, failure.host))
+
+
+def _ends_the_log(error: Error, last_line: int) -> bool:
+    """Whether an error that no launcher has confirmed is the last thing that happened."""
+    if error.text.startswith(_OF_A_TEARDOWN):
+        return False
+    is_known_cause = recognise(error.text) and not is_symptom(error.text)
+    return last_line - error.line <= _LINES_BEFORE_THE_END * (5 if is_known_cause else 1)
 
 
 def _replaces(error: Error, earlier: Error) -> bool:

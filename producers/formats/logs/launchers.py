@@ -5,6 +5,7 @@ from collections.abc import Callable
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGINT, SIGKILL, SIGSEGV, SIGTERM, Signals
 from typing import NamedTuple
 
+SPAWN = "spawn"
 _HOST = r"[\w.-]{1,253}"
 _MAX_TASKS = 1024
 _SRUN_SIGNALS = {
@@ -116,7 +117,12 @@ _SHAPES: tuple[tuple[str, str, Callable[[re.Match[str]], Report]], ...] = (
     ("exits with", r"exits with return code = (-?\d{1,10})", lambda m: Ended(int(m[1]))),
     ("WORLD INFO DICT", r"WORLD INFO DICT", lambda m: Launched()),
     # torch.multiprocessing.spawn
-    ("via signal", r"Terminating process (\d{1,10}) via signal", lambda m: Signalled(int(m[1]))),
+    (
+        "via signal",
+        r"Terminating process (\d{1,10}) via signal",
+        lambda m: Signalled(int(m[1]), SPAWN),
+    ),
+    ("ProcessRaised", r"\.ProcessRaisedException: ?$", lambda m: Ended(1)),
     (
         "terminated with",
         r"Exception: process (\d{1,6}) terminated with (?:signal (\w{1,12})|exit code (\d{1,10}))",

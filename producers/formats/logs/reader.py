@@ -9,7 +9,8 @@ from rankwatch.producers.formats.logs.endings import Endings
 from rankwatch.producers.formats.logs.runs import Runs
 from rankwatch.producers.formats.logs.wrapping import Unwrapper, plain
 
-_FREQUENT = (b"NCCL", b"[nranks=")
+_FREQUENT = (b"NCCL", b"[nranks=", b"\xa0")
+"""The last is part of a no-break space, which a pasted log may have in place of any space."""
 _WORDS = (
     *(b"Error", b"Traceback (most", b'File "', b"Exception", b" signal", b"  : ", b"srun: "),
     *(b"slurmstepd", b" by GPU", b"heartbeat", b"monitoredBarrier", b"launch.py:", b"what():"),
@@ -20,7 +21,13 @@ _WORDS = (
         b"BAD TERMINATION",
         b"non-zero status",
     ),
-    *(b"failed (exitcode", b"will restart worker", b"Fatal Python", b"CANCELLED AT", b"\xc2\xa0"),
+    *(
+        b"failed (exitcode",
+        b"will restart worker",
+        b"Fatal Python",
+        b"CANCELLED AT",
+        b"low on memory",
+    ),
 )
 """Each message that is read has one of these, or closely follows a line that has."""
 _HINT = re.compile(b"|".join(map(re.escape, _FREQUENT + _WORDS)))

@@ -65,7 +65,6 @@ class Runs:
         reporter = self.reporters.get(speaker) or self.reporter(speaker, ts, repr(events))
         for event in events:
             event.ts = ts
-            reporter.ended |= isinstance(event, Exit)
         reporter.emit(*events)
 
     def flush(self) -> None:

@@ -33,7 +33,7 @@ class Reporter:
         """How it ended, once torchrun has said so."""
         self.guess: tuple[Place, int, Call] | None = None
         """A timeout whose group was guessed, since only the status line after it names that."""
-        self.in_p2p = self.timed_out = self.ended = False
+        self.in_p2p = self.timed_out = False
         self._out = out
         self._open: dict[str, dict[int, tuple[int, Call]]] = {}
         """The id and call at each position of each group, in the order of the positions."""

@@ -29,13 +29,14 @@ _OF_A_LAUNCHER = re.compile(
 )
 _LAST_WORDS = re.compile(
     r"(?:terminated with exception: |what\(\): {1,2})(?=\S)"
-    r"|(?=Memory access fault by GPU|HW Exception by GPU|Fatal Python error: "
+    r"|(?=Memory access fault by GPU|HW Exception by GPU|Fatal Python error: (?!Aborted)"
     r"|Task /job:\w{1,40}/replica:0/task:\d{1,7} heartbeat timeout"
     r"|The following tasks are unhealthy|Ranks? \d[\d, ]{0,1500} failed to pass monitoredB"
     r"|Rank \d{1,7} successfully reached monitoredB|Unexpected bus error encountered in worker)"
 )
 _CHAINS = ("The above exception was the direct", "During handling of the above", "Original Trace")
 _SOURCE_FILE = re.compile(r"\[[^\s\]]{0,300}\.(?:cc|cpp|h):\d{1,6}\] ")
+_IN_THE_DEFAULT_GROUP = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,40})?Rank (\d{1,6})\]")
 _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
 
 
@@ -86,6 +87,11 @@ class Tracebacks:
         self.highest_task = -1
         self._writers: dict[object, _Writer] = {}
 
+    def start_next_run(self) -> None:
+        self.highest_rank = self.highest_task = -1
+        for writer in self._writers.values():
+            writer.spawned = None
+
     def read(self, number: int, text: str) -> Error | None:
         text = text[:_READ_CHARS]
         label, rank, task = _LABEL.match(text), None, None
@@ -135,6 +141,8 @@ class Tracebacks:
     ) -> Error | None:
         if not _EXCEPTION.match(text) and (words := _LAST_WORDS.search(text)):
             writer.message, frame, fatal, revises = text[words.end() :], "", True, None
+            if rank is None and (tag := _IN_THE_DEFAULT_GROUP.search(text, 0, words.start())):
+                rank = int(tag[1])
         elif found := _exception(text, writer.is_open):
             frame = writer.frame if writer.is_open else ""
             revises, ignored = writer.last if writer.chained else None, writer.ignored

@@ -23,6 +23,7 @@ from rankwatch.streams.detect.base.finding import (
 )
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.stuck.crash_text import how_it_ended
+from rankwatch.streams.detect.stuck.deaths import FATAL_SIGNALS
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.streams.detect.stuck.testimony import Failure, Testimony, is_a_log, ranks_are_hidden
 from rankwatch.units import to_ns
@@ -30,6 +31,7 @@ from rankwatch.units import to_ns
 _FAILURES_SHOWN = 6
 _SUMMARY_CHARS = 160
 _ACCUSED = re.compile(r"(?<!replica:)\b\d{1,7}\b")
+_NCCL_ERROR = recognise("NCCL error")
 _UNKNOWN_EXCEPTION = KnownError(
     "", "", Role.CAUSE, Domain.WORKLOAD, None,
     "Start at the line of code that raised it. If only some ranks run that line or see that data, "
@@ -63,6 +65,8 @@ def _an_error_of_its_own(testimony: Testimony) -> Answer:
     causes = testimony.having(Role.CAUSE)
     if testimony.timed_out or any(rank.signal in ("SIGKILL", "SIGSEGV") for rank in testimony.died):
         causes = [failure for failure in causes if failure.ranks or failure.known]
+    if any(rank.signal in FATAL_SIGNALS for rank in testimony.died):
+        causes = [failure for failure in causes if not _is_vague(failure)]
     if not causes:
         return NOT_MINE
     failure = min(causes, key=_weakness)
@@ -70,6 +74,9 @@ def _an_error_of_its_own(testimony: Testimony) -> Answer:
     wordless = sorted(n for rank in testimony.died if (n := rank.window.meta.rank) is not None)
     if not ranks and len(wordless) == 1 == failure.unranked:
         ranks = wordless  # One error without a prefix, and one rank that failed.
+    elif not ranks and error and error.domain is Domain.WORKLOAD and not failure.frame:
+        killed = [n for n in wordless if testimony.ranks[n].signal == "SIGKILL"]
+        ranks = [] if testimony.is_most(len(killed)) else killed  # The scheduler has said why.
     what = _say(failure)
     hardware = error is not None and error.domain is Domain.INFRASTRUCTURE
     count = len(failure.ranks) or failure.unranked
@@ -89,19 +96,30 @@ def _an_error_of_its_own(testimony: Testimony) -> Answer:
     return finding
 
 
-def _weakness(failure: Failure) -> tuple[bool, bool]:
+def _weakness(failure: Failure) -> tuple[bool, bool, bool]:
     """Hardware faults go first, since they cause others. Then the order of the log counts."""
     domain = failure.known.error.domain if failure.known else None
-    return domain is not Domain.INFRASTRUCTURE, not (failure.ranks or failure.known)
+    return (
+        domain is not Domain.INFRASTRUCTURE,
+        _is_vague(failure),
+        not (failure.ranks or failure.known),
+    )
+
+
+def _is_vague(failure: Failure) -> bool:
+    """NCCL's general errors may also follow from the death of a peer."""
+    return bool(failure.known and _NCCL_ERROR and failure.known.error is _NCCL_ERROR.error)
 
 
 def _died_without_a_word(testimony: Testimony) -> Answer:
     if testimony.timed_out:
         return NOT_MINE  # The waits show who needed whom, and the rules of a crash follow them.
-    # A rank that another one's error has reached may abort or exit before it has printed its own.
+    # An abort or an exit code may belong to an error without a rank, or follow from a timeout.
     died = [rank for rank in testimony.died if rank.signal not in (None, "SIGABRT")]
-    if not died and not testimony.failures:
-        died = testimony.died
+    if not died and all(f.role is Role.LOST_PEER and not f.unranked for f in testimony.failures):
+        died = [
+            r for r in testimony.died if r.window.meta.rank is not None or not testimony.failures
+        ]
     if not died:
         return NOT_MINE
     alike = [rank for rank in died if how_it_ended(rank) == how_it_ended(died[0])]

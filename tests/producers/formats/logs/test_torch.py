@@ -51,7 +51,7 @@ def test_a_timeout_opens_every_unfinished_call_once():
     repeat = "  what():  [PG 0 Rank 2] Process group watchdog thread terminated with exception: "
     read = Read(header(2) + timeout(2) + header(2) + status(2, enqueued=8) + repeat + timeout(2))
 
-    (meta,) = read.metas
+    (meta,) = read.ranked
     assert (meta.source, meta.gaps, meta.enqueues) == ("torch-log", ("history",), True)
     assert read.calls(2, "name", "group", "seq", "dtype") == [
         ("all_reduce", "world", 6, "64 elements"),
@@ -67,7 +67,7 @@ def test_the_status_line_moves_a_timeout_to_its_group(rank):
     tag = status(1, group="ID 2 PG GUID 17(TENSOR_GROUP)")
     read = Read(header(rank) + work + header(rank) + tag + repeat)
 
-    assert [meta.rank for meta in read.metas] == [rank]
+    assert [meta.rank for meta in read.ranked] == [rank]
     assert read.calls(rank, "name", "group", "seq") == [("all_gather_into_tensor", "PG 17", 6)]
     group = read.of(rank, Group)[-1]
     assert (group.group, group.size, group.index) == ("PG 17", 4, 1)
@@ -143,7 +143,7 @@ def test_interleaved_summaries_give_each_rank_its_exit():
     pairs = zip(summary(4, 1), summary(8, -9, "node-c"), strict=True)
     read = Read("".join(f"1: {first}2: {second}" for first, second in pairs) * 2)
 
-    assert [(meta.rank, meta.host) for meta in read.metas] == [(4, "node-b"), (8, "node-c")]
+    assert [(meta.rank, meta.host) for meta in read.ranked] == [(4, "node-b"), (8, "node-c")]
     exits = read.of(4, Exit) + read.of(8, Exit)
     assert [(event.code, event.signal) for event in exits] == [(1, None), (None, 9)]
 
@@ -152,7 +152,7 @@ def test_interleaved_summaries_give_each_rank_its_exit():
 def test_the_timeout_of_a_later_attempt_is_a_new_process(between):
     read = Read(timed_out(0) + between + timed_out(0, clock="12:30:00"))
 
-    assert [meta.rank for meta in read.metas] == [0, 0]
+    assert [meta.rank for meta in read.ranked] == [0, 0]
     assert read.calls(0, "seq") == [(6,), (6,)]
 
 

@@ -1,0 +1,199 @@
+"""Why a job died, from its log alone. `python -m lab.record_failures` records the real logs."""
+
+import random
+import re
+from pathlib import Path
+
+import orjson
+import pytest
+from click.testing import CliRunner
+
+from rankwatch.cli.commands import analyze
+from rankwatch.known_errors import KNOWN_ERRORS
+from tests.support.logs import Read, header, status, timed_out, timeout
+
+RECORDED = Path(__file__).parents[1] / "data" / "failed-jobs"
+LOST = "RuntimeError: [pair.cc:598] Connection closed by peer [192.0.2.7]:12717"
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."
+
+
+def judge(log, *flags):
+    result = CliRunner().invoke(analyze.command, ["-", "--json", *flags], input=log)
+    assert result.exit_code == 0, (result.output, result.exception)
+    (job,) = orjson.loads(result.stdout_bytes)["jobs"]
+    assert not job["judge_errors"]
+    return job
+
+
+def verdicts(log, *flags):
+    return [(i["cause"], i["culprits"]) for i in judge(log, *flags)["incidents"]]
+
+
+def traceback(rank, error):
+    lines = ["Traceback (most recent call last):", '  File "/app/a.py", line 8, in f', error]
+    return "".join(f"{'' if rank is None else f'[rank{rank}]: '}{line}\n" for line in lines)
+
+
+def recorded(name):
+    return (RECORDED / f"{name}.log").read_text()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn", "slurm"])
+@pytest.mark.parametrize(
+    ("fault", "cause", "words"),
+    [
+        ("one", "failed", "ValueError: the batch holds no labels (at /app/train.py:28 in fail)"),
+        ("sigkill", "killed", "SIGKILL"),
+        ("sigsegv", "killed", "SIGSEGV"),
+        ("loader", "failed", "data loader worker that was killed"),
+    ],
+)
+def test_the_rank_that_really_failed_is_named(launcher, fault, cause, words):
+    (incident,) = judge(recorded(f"{launcher}-{fault}"))["incidents"]
+
+    assert (incident["kind"], incident["cause"], incident["culprits"]) == ("crash", cause, [1])
+    assert words in incident["summary"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_an_exception_on_all_ranks_is_the_programs(launcher):
+    (incident,) = judge(recorded(f"{launcher}-all"))["incidents"]
+
+    assert (incident["cause"], incident["culprits"]) == ("all_failed", [])
+    assert (incident["domain"], incident["restart_helps"]) == ("workload", False)
+    assert incident["evidence"][0].startswith("Ranks 0-2 (stdin:")
+
+
+@pytest.mark.parametrize(("launcher", "late"), [("torchrun", [1]), ("slurm", [1]), ("spawn", [])])
+def test_a_gloo_timeout_never_names_a_rank_that_waited(launcher, late):
+    (incident,) = judge(recorded(f"{launcher}-timeout"))["incidents"]
+
+    assert (incident["kind"], incident["culprits"]) == ("hang", late)
+
+
+def test_a_time_limit_is_no_fault():
+    job = judge(recorded("slurm-time-limit"))
+
+    assert (job["state"], job["incidents"]) == ("stopped", [])
+    assert "time limit" in job["summary"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm", "spawn"])
+def test_each_run_in_a_log_is_an_attempt(launcher):
+    log = "".join(recorded(f"{launcher}-{fault}") for fault in ("one", "sigsegv", "loader"))
+    incidents = judge(log)["incidents"]
+
+    assert [(i["attempt"], i["cause"], i["culprits"]) for i in incidents] == [
+        (0, "failed", [1]),
+        (1, "killed", [1]),
+        (2, "failed", [1]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "culprits", "hosts", "domain"),
+    [
+        ("srun: error: Node failure on n7", [], ["n7"], "infrastructure"),
+        ("srun: error: n2: task 3: Out Of Memory", [3], ["n2"], "workload"),
+        (
+            "mpirun noticed that process rank 3 with PID 0 on node n2 exited on signal 9 (Killed).",
+            [3],
+            ["n2"],
+            "unknown",
+        ),
+        ("srun: error: n2: task 3: Exited with exit code 2", [3], ["n2"], "unknown"),
+    ],
+)
+def test_a_lost_peer_is_only_a_symptom(ending, culprits, hosts, domain):
+    (incident,) = judge(f"{traceback(0, LOST)}{ending}\n")["incidents"]
+
+    assert (incident["culprits"], incident["hosts"], incident["domain"]) == (
+        culprits,
+        hosts,
+        domain,
+    )
+
+
+def test_a_preemption_is_no_fault_though_ranks_lose_their_peers():
+    stop = (
+        "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-05T10:00:00 DUE TO PREEMPTION ***"
+    )
+
+    assert verdicts(f"{traceback(0, LOST)}{stop}\n{traceback(1, LOST)}") == []
+    assert verdicts(f"{traceback(2, OOM)}{stop}\n") == [("failed", [2])]
+
+
+def test_an_exception_that_was_caught_is_not_the_cause():
+    caught = traceback(None, OOM) + "step\n" * 400
+
+    assert "nothing to judge" in Read(caught).decoder.rejected
+    assert "KeyError" in judge(caught + traceback(1, "KeyError: 'x'"))["summary"]
+
+
+def test_an_error_far_into_a_log_is_found_however_the_file_is_cut():
+    log = "[W ProcessGroupNCCL.cpp:1] hello\n" + "step\n" * 6000 + recorded("torchrun-loader")
+    whole = Read(log).events
+
+    assert whole
+    assert all(Read(log, piece).events == whole for piece in (61, 4096))
+
+
+def test_a_wrapped_timeout_is_read():
+    lines = "".join(timed_out(rank) for rank in range(3)).splitlines()
+    log = "".join(f"{line[at : at + 80]}\n" for line in lines for at in range(0, len(line), 80))
+
+    assert verdicts(log, "--world-size", "4") == [("never_entered", [3])]
+
+
+def test_sizes_that_differ_outweigh_a_silent_rank_and_one_that_is_ahead():
+    ahead = header(0) + timeout(0, seq=90) + header(0) + status(0, seq=90, enqueued=90)
+    log = ahead + timed_out(1) + timed_out(2, elements=(8, 8)) + timed_out(3)
+
+    assert verdicts(log, "--world-size", "5") == [("size", [2])]
+
+
+def in_group(rank, group):
+    return header(rank) + timeout(rank) + header(rank) + status(rank, group=group)
+
+
+@pytest.mark.parametrize("group", ["1", "ID 1 PG GUID 1"])
+def test_deepspeeds_copy_of_the_default_group_has_culprits(group):
+    assert verdicts("".join(in_group(rank, group) for rank in (0, 1, 3))) == [
+        ("never_entered", [2])
+    ]
+
+
+def test_all_members_have_entered_only_if_their_number_is_known():
+    log = timed_out(0) + timed_out(1)
+
+    assert "does not say how many members" in judge(log)["summary"]
+    assert verdicts(log, "--world-size", "2") == [("all_entered", [])]
+    assert verdicts(f"{log}[rank2]: saving\n") == [("never_entered", [2])]
+
+
+def test_mangled_logs_never_break_the_reader_or_the_judge():
+    chance = random.Random(1)
+    lines = [line for path in sorted(RECORDED.iterdir()) for line in path.read_text().splitlines()]
+    lines += timed_out(1).splitlines()
+    for _ in range(40):
+        mangled = [
+            re.sub(r"\d+", lambda m: chance.choice([m[0], m[0], "0", "77", "9" * 30]), line)
+            + chance.choice(["\n", "\n", "\n", ""])
+            for line in chance.sample(lines, 60)
+        ]
+        assert judge("".join(mangled) + traceback(1, OOM))["summary"]
+
+
+def test_no_known_error_repeats_without_a_bound():
+    for error in KNOWN_ERRORS:
+        assert not re.search(r"(?<!\\)[*+]|,\}", error.pattern), error.meaning
+
+
+def test_every_public_log_of_a_failed_job_gets_its_error(shared):
+    paths = sorted((shared / "samples" / "failed-jobs").glob("*.gz"))
+    assert paths
+    for path in paths:
+        incident = judge(path.read_bytes())["incidents"][-1]
+
+        assert incident["severity"] == "critical", path.name
+        assert re.search(r"failed (alike, )?with|died of SIG|with code", incident["summary"])
