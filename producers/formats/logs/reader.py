@@ -12,26 +12,19 @@ from rankwatch.producers.formats.logs.wrapping import Unwrapper, plain
 _FREQUENT = (b"NCCL", b"[nranks=", b"\xa0")
 """The last is part of a no-break space, which a pasted log may have in place of any space."""
 _WORDS = (
-    *(b"Error", b"Traceback (most", b'File "', b"Exception", b" signal", b"  : ", b"srun: "),
-    *(b"slurmstepd", b" by GPU", b"heartbeat", b"monitoredBarrier", b"launch.py:", b"what():"),
-    *(
-        b"OMP_NUM_THREADS",
-        b"CollectiveFinger",
-        b"MPI_ABORT",
-        b"BAD TERMINATION",
-        b"non-zero status",
-    ),
-    *(
-        b"failed (exitcode",
-        b"will restart worker",
-        b"Fatal Python",
-        b"CANCELLED AT",
-        b"low on memory",
-    ),
+    *(b"Error", b"Traceback (most recent call", b"Exception", b"Fatal Python error", b"what():"),
+    *(b"Memory access fault by GPU", b"heartbeat", b"monitoredBarrier", b"CollectiveFingerPrint"),
+    *(b" signal", b"failed (exitcode", b"Setting OMP_NUM_THREADS", b"will restart worker group"),
+    *(b":sigkill_handler]", b"WORLD INFO DICT", b"node running low on memory"),
+    *(b"srun: error", b"CANCELLED AT", b"kill event"),
+    *(b"MPI_ABORT was invoked", b"BAD TERMINATION OF ONE", b"exited with non-zero status"),
 )
-"""Each message that is read has one of these, or closely follows a line that has."""
-_HINT = re.compile(b"|".join(map(re.escape, _FREQUENT + _WORDS)))
-_TEXT_HINT = re.compile(b"|".join(map(re.escape, _WORDS)).decode())
+"""Each message that is read has one of these, or closely follows a line that has. Every word costs
+a pass over the file, and a long one costs less."""
+_BODY_WORDS = (b'File "', b"  : ")
+"""A file that starts within a traceback or torchrun's summary shows only these."""
+_HINT = re.compile(b"|".join(map(re.escape, _FREQUENT + _WORDS + _BODY_WORDS)))
+_OPENS = re.compile(b"|".join(map(re.escape, (b"GroupNCCL", *_WORDS))).decode())
 _FOLLOWING_LINES = 40
 _OPENING_LINES = 5000
 """These are all read, for the ranks that their prefixes show."""
@@ -96,7 +89,8 @@ class LogReader(Reader):
         self._nccl.read(number, text)
         if " NCCL INFO " in text and " nranks " not in text and "[rank" not in text:
             return
-        if "GroupNCCL" in text or _TEXT_HINT.search(text):
+        goes_on = number <= until and ('File "' in text or "  : " in text)
+        if goes_on or _OPENS.search(text):
             self._read_until = max(until, number + _FOLLOWING_LINES)
         elif number > until and "NCCL" not in text:
             return

@@ -144,7 +144,8 @@ def test_warnings_speak_for_their_host(text, kind, timeouts):
     read = Read(warning(text))
 
     assert [(meta.rank, meta.host) for meta in read.metas] == [(None, "node-a")]
-    assert [(note.kind, note.text) for note in read.of(None, Note)] == [(kind, text)]
+    notes = [(note.kind, note.text) for note in read.of(None, Note)]
+    assert notes == [(kind, text)] + [("transfer", text)] * timeouts
     assert len(read.of(None, Timeout)) == timeouts
 
 
