@@ -75,3 +75,5 @@ class Change(msgspec.Struct):
 
     An incident's first announced change is always an `open`.
     """
+    earlier_domains: list[str] = []
+    """The other domains under which the incident was announced. Who heard of it, hears on."""

@@ -14,10 +14,12 @@ Prefix = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\
 class SlackRoute(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Where the alerts of the jobs that match a glob pattern go. The first match wins."""
 
-    jobs: str
+    jobs: str = "*"
     channel: str | None = None
     webhook: str | None = None
     mention: str | None = None
+    domain: Literal["workload", "infrastructure", "unknown"] | None = None
+    """Only incidents of this domain match."""
 
     def __repr__(self) -> str:
         return f"SlackRoute({self.jobs!r})"

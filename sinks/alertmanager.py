@@ -284,6 +284,8 @@ def labels(incident: Incident) -> dict[str, str]:
         service="rankwatch",
         severity=incident.severity,
         kind=incident.kind,
+        domain=incident.domain,
+        restart_helps={True: "true", False: "false", None: "unknown"}[incident.restart_helps],
         training_job=incident.job,
         incident=incident.id,
         namespace=incident.namespace,

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from rankwatch.incidents import Change, Incident
 from rankwatch.lifecycle import Kind
-from rankwatch.sinks.delivery.wording import gpu_time, listed
+from rankwatch.sinks.delivery.wording import gpu_time, listed, outlook
 from rankwatch.sinks.redis.brief import chain_lines, stack_lines
 from rankwatch.text import printable
 from rankwatch.units import duration
@@ -122,6 +122,7 @@ def _details(screen: Screen, incident: Incident) -> None:
     screen.field("Evidence", incident.evidence)
     screen.field("Stacks", stack_lines(incident.stacks))
     screen.field("Waits", chain_lines(incident.chain))
+    screen.field("Fault", [outlook(incident) if incident.severity != "info" else ""])
     screen.field("Where", [_where(incident)])
     screen.field("Cost", [_cost(incident)])
     screen.field("Advice", [incident.advice])

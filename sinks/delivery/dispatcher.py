@@ -109,7 +109,7 @@ class Dispatcher:
             return None
         if not change.announce or change.incident.severity == "info":
             return None
-        if isinstance(self._sink, Chat) and not self._sink.serves(change.incident.job):
+        if isinstance(self._sink, Chat) and not self._sink.serves(change):
             return None
         if self._outbox.age_s(entry) > GIVE_UP_S:
             reason = too_late("earlier alerts or an outage held it up")

@@ -2,6 +2,17 @@
 
 from collections.abc import Sequence
 
+from rankwatch.incidents import Incident
+from rankwatch.lifecycle import Domain
+
+_RESTART = {True: "a restart should help", False: "a restart will not help", None: ""}
+
+
+def outlook(incident: Incident) -> str:
+    """As much as is known of `workload; a restart will not help`."""
+    domain = "" if incident.domain == Domain.UNKNOWN else incident.domain
+    return "; ".join(filter(None, (domain, _RESTART[incident.restart_helps])))
+
 
 def listed(names: Sequence[str], most: int) -> str:
     """`a, b and 5 more`."""

@@ -170,7 +170,9 @@ class Handover:
         # Skip 100 revisions: a killed run may have sent some that its note lacks, and a repeated
         # revision would be dropped as a duplicate.
         ends = [
-            Change("resolve", unwatched(c.incident, at_ns), c.revision + 100, c.announce)
+            replace(
+                c, event="resolve", incident=unwatched(c.incident, at_ns), revision=c.revision + 100
+            )
             for c in changes
         ]
         lease = await RedisStore(self._private, self._settings).claim("handover", 0)

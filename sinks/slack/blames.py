@@ -30,7 +30,7 @@ class Blames:
         except FormatError:
             before = None
         if before is None:
-            return bool(incident.hosts or incident.culprits)
+            return True  # This channel has yet to hear of it, as when its domain has changed.
         now = _blame(incident)
         return now.place != before.place or (now.names_ranks and not before.names_ranks)
 

@@ -36,8 +36,8 @@ class SlackWebhook:
         self._webhook = Webhook(route.webhook, route.webhook_setting)
         self._blames = Blames(client, settings, route.name)
 
-    def serves(self, job: str) -> bool:
-        return self._route.serves(job)
+    def serves(self, change: Change) -> bool:
+        return self._route.serves(change)
 
     async def wants(self, change: Change) -> bool:
         return change.event != "update" or await self._blames.is_news(change.incident)
@@ -82,8 +82,8 @@ class SlackBot:
         self._blames = Blames(client, settings, route.name)
         self._unsaved: tuple[str, Thread] | None = None
 
-    def serves(self, job: str) -> bool:
-        return self._route.serves(job)
+    def serves(self, change: Change) -> bool:
+        return self._route.serves(change)
 
     async def wants(self, change: Change) -> bool:
         return True

@@ -11,7 +11,7 @@ from rankwatch.batches import UNKNOWN_HOST
 from rankwatch.incidents import Change, Incident
 from rankwatch.lifecycle import Outcome
 from rankwatch.ranks import format_ranks, name_ranks
-from rankwatch.sinks.delivery.wording import gpu_time, listed
+from rankwatch.sinks.delivery.wording import gpu_time, listed, outlook
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
 from rankwatch.units import counted, duration
@@ -152,6 +152,7 @@ def _facts(incident: Incident) -> Block:
         "Pod": _names(incident.pods),
         "Namespace": incident.namespace,
         "Device": _names(incident.devices),
+        "Fault": outlook(incident),
         "Waiting": counted(len(waiting), "rank") if waiting else "",
         "Cost so far" if incident.is_open else "Cost": gpu_time(lost) if lost > 0 else "",
     }

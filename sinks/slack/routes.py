@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rankwatch.errors import SettingsError
+from rankwatch.incidents import Change
 from rankwatch.settings import Settings, SlackRoute
 from rankwatch.sinks.delivery.endpoint import checked_public_url, is_url
 from rankwatch.sinks.redis.silences import matches
@@ -16,32 +18,52 @@ _MENTIONS = [
 ]
 
 
+class Match(NamedTuple):
+    """The incidents that a route asks for."""
+
+    jobs: str = "*"
+    domain: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.jobs}, {self.domain}" if self.domain else self.jobs
+
+    def holds(self, job: str, domain: str) -> bool:
+        return self.domain in (None, domain) and matches(self.jobs, job)
+
+    def hides(self, later: "Match") -> bool:
+        return self.jobs in ("*", later.jobs) and self.domain in (None, later.domain)
+
+
 @dataclass(frozen=True, slots=True)
 class Route:
     """Has a channel for the bot, or else a webhook."""
 
     name: str
-    jobs: str
-    earlier: tuple[str, ...]
-    """The patterns that take their jobs first."""
+    match: Match
+    earlier: tuple[Match, ...]
+    """Those of the routes that take their incidents first."""
     channel: str
     webhook: str = field(repr=False)
     webhook_setting: str
     mention: str
 
-    def serves(self, job: str) -> bool:
-        return matches(self.jobs, job) and not any(matches(other, job) for other in self.earlier)
+    def serves(self, change: Change) -> bool:
+        job = change.incident.job
+        return any(
+            self.match.holds(job, domain) and not any(m.holds(job, domain) for m in self.earlier)
+            for domain in (change.incident.domain, *change.earlier_domains)
+        )
 
 
 def routes(settings: Settings) -> list[Route]:
     """In order, with the default last. Raises SettingsError."""
-    patterns = tuple(route.jobs for route in settings.slack_routes)
+    patterns = tuple(Match(route.jobs, route.domain) for route in settings.slack_routes)
     found = [
         _route(route, patterns[:place], settings)
         for place, route in enumerate(settings.slack_routes)
     ]
     if _clean(settings.slack_channel) or _clean(settings.slack_webhook):
-        found.append(_default(settings, "slack", "*", patterns, None))
+        found.append(_default(settings, "slack", Match(), patterns, None))
     if bot_token(settings) and not found:
         raise SettingsError("RANKWATCH_SLACK_TOKEN has no channel: set RANKWATCH_SLACK_CHANNEL")
     if found:
@@ -61,30 +83,31 @@ def bot_token(settings: Settings) -> str:
     return token
 
 
-def _route(route: SlackRoute, earlier: tuple[str, ...], settings: Settings) -> Route:
-    name, where = f"slack[{route.jobs}]", f"the Slack route for {route.jobs!r}"
+def _route(route: SlackRoute, earlier: tuple[Match, ...], settings: Settings) -> Route:
+    match = Match(route.jobs, route.domain)
+    name, where = f"slack[{match}]", f"the Slack route for {str(match)!r}"
     channel, webhook = _clean(route.channel), _clean(route.webhook)
-    if route.jobs in earlier or "*" in earlier or not route.jobs:
+    if any(other.hides(match) for other in earlier) or not route.jobs:
         raise SettingsError(f"no job can reach {where}: remove it, or move it up in slack_routes")
     if channel and webhook:
         raise SettingsError(f"{where} has a channel and a webhook: keep one")
     if not channel and not webhook:
         if not _clean(settings.slack_channel) and not _clean(settings.slack_webhook):
             raise SettingsError(f"{where} leads nowhere: give it a channel or a webhook")
-        return _default(settings, name, route.jobs, earlier, route.mention)
+        return _default(settings, name, match, earlier, route.mention)
     mention = _mention(settings, route.mention, name)
-    found = Route(name, route.jobs, earlier, channel, webhook, f"the webhook of {where}", mention)
+    found = Route(name, match, earlier, channel, webhook, f"the webhook of {where}", mention)
     return _checked(found, settings, f"the channel of {where}")
 
 
 def _default(
-    settings: Settings, name: str, jobs: str, earlier: tuple[str, ...], mention: str | None
+    settings: Settings, name: str, match: Match, earlier: tuple[Match, ...], mention: str | None
 ) -> Route:
     channel, webhook = _clean(settings.slack_channel), _clean(settings.slack_webhook)
     if webhook and not bot_token(settings):
         channel = ""  # A webhook's channel is fixed.
     mention = _mention(settings, mention, name)
-    found = Route(name, jobs, earlier, channel, webhook, "RANKWATCH_SLACK_WEBHOOK", mention)
+    found = Route(name, match, earlier, channel, webhook, "RANKWATCH_SLACK_WEBHOOK", mention)
     return _checked(found, settings, "RANKWATCH_SLACK_CHANNEL")
 
 

@@ -32,6 +32,8 @@ class Case(msgspec.Struct):
     stalled_at: dict[int, int] = msgspec.field(default_factory=dict, name="witnesses")
     """Some ranks that were stalled, and how far each had come."""
     place: str | None = None
+    domains: list[str] = []
+    """Those under which it has been announced."""
 
     def has_moved_on(self, view: View) -> bool:
         """Whether the stalled ranks were seen to go on. Losing sight of them is no recovery."""
@@ -159,7 +161,10 @@ class Casebook(msgspec.Struct):
             case.revision += 1
             case.announced |= is_news and case.incident.is_open and case.incident.severity != "info"
             event = event if case.incident.is_open else "resolve"
-            changes.append(Change(event, case.incident, case.revision, case.announced))
+            earlier = [domain for domain in case.domains if domain != case.incident.domain]
+            changes.append(Change(event, case.incident, case.revision, case.announced, earlier))
+            if case.announced:
+                case.domains = [*earlier, case.incident.domain]
         return changes
 
     def _new(self, finding: Finding, now_ns: int, attempt: int) -> Incident:
@@ -221,7 +226,7 @@ def _stacks(finding: Finding, view: View) -> list[Stack]:
 
 def _gist(incident: Incident) -> tuple[object, ...]:
     """A change in this is worth telling."""
-    return incident.kind, incident.culprits, incident.hosts
+    return incident.kind, incident.culprits, incident.hosts, incident.domain
 
 
 def _supersedes(finding: Finding, incident: Incident, same_source: bool, view: View) -> bool:

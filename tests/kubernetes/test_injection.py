@@ -119,7 +119,7 @@ class TestPolicy:
             assert sidecar["restartPolicy"] == "Always"
             assert not [key for key in sidecar if key.endswith("Probe")]
             sources = [item.get("valueFrom", {}).get("secretKeyRef") for item in sidecar["env"]]
-            assert [source["optional"] for source in sources if source] == [True] * 3
+            assert [source["optional"] for source in sources if source] == [True] * 4
 
     def test_inject_gives_the_same_pods(self, admit):
         by_hand = [unlabelled(injected(item, *FLAGS)) for item in as_list(PODS)]

@@ -170,6 +170,25 @@ def test_the_first_matching_route_wins_and_its_outage_holds_up_no_other(run, sla
     }
 
 
+def test_an_incident_goes_to_its_domain_s_route_and_who_heard_of_it_hears_its_end(run, slack):
+    table = (SlackRoute(domain="workload", channel="#research"),)
+    known = {"domain": "workload", "restart_helps": False}
+    sharpened = change("update", 2, kind="crash", **known)
+    ended = change("resolve", 3, resolved_ns=9 * 10**9, outcome="stopped", **known)
+    sharpened.earlier_domains = ended.earlier_domains = ["unknown"]
+
+    async def scenario(redis):
+        await queue(redis, change(id="bug", job="other", **known), change(), sharpened, ended)
+        async with workers(redis):
+            await logged(redis, 6)
+
+    run(scenario, slack_routes=table)
+    assert [m.channel for m in slack.messages if "other" in m.text] == ["C0RESEARCH"]
+    assert "Fault: workload; a restart will not help" in str(slack.messages[0].payload)
+    replies = [m for m in slack.messages if m.thread_ts and "Resolved" in m.text]
+    assert sorted(reply.channel for reply in replies) == ["C0ALERTS", "C0RESEARCH"]
+
+
 def test_a_storm_becomes_a_digest_and_earlier_messages_stay_true(run, slack):
     async def scenario(redis):
         async with workers(redis, 2):

@@ -9,6 +9,12 @@ from rankwatch.sinks.slack.transport import WebApi, Webhook
 MESSAGE = {"channel": "#training-alerts", "text": "hello"}
 
 
+@pytest.fixture
+def slack():
+    with FakeSlack() as server:
+        yield server
+
+
 def post(slack):
     settings = slack.bot_settings
     api = WebApi(settings["slack_token"], settings["slack_api_url"])
