@@ -298,7 +298,8 @@ class Job(msgspec.Struct):
         # An incident from old records says nothing of the present, until we have caught up.
         cases = (c for c in self.cases.open.values() if c.announced or not self.catching_up)
         visible = view.any_in(Condition.ALIVE, Condition.BEHIND) or not view.ranks
-        seen = judged and visible and not self.catching_up
+        only_a_log = view.health is None and is_a_log(view)  # It shows failures, and no health.
+        seen = judged and visible and not (self.catching_up or only_a_log)
         state = job_state(
             ending, [case.incident for case in cases], self.attempt, seen, view.attempt.is_under_way
         )

@@ -51,6 +51,8 @@ def test_a_change_in_the_outbox_fires_escalates_and_resolves(on_redis, server, p
             "service": "rankwatch",
             "severity": "warning",
             "kind": "hang",
+            "domain": "unknown",
+            "restart_helps": "unknown",
             "training_job": prefix,
             "incident": "i-1",
             "node": "node-1",
