@@ -139,7 +139,7 @@ KNOWN_ERRORS = (
         "a node that failed", Role.CAUSE, _INFRASTRUCTURE, True,
         "Ask Slurm which node and why (sinfo -R), and restart the job without it."),
     KnownError(
-        r"NET/IB ?: Got completion(?: from peer (?P<peer>[\w.:-]{1,253}))?",
+        r"NET/g?IB ?: Got completion(?: from peer (?P<peer>[\w.:-]{1,253}))?",
         "a failed InfiniBand transfer", Role.LOST_PEER, _INFRASTRUCTURE, True, _CHECK_THE_PATH),
     KnownError(
         r"NET/OFI.{0,200}?completed with error(?:.{0,600}?Peer (?:host id|EFA addr): "
