@@ -13,6 +13,7 @@ MAX_GROUPS = 1024
 MAX_LANES = 4096
 MAX_OPERATIONS = 128
 MAX_FILES = 64
+MAX_COMPARED_CALLS = 16_384  # Of one group: in one window, and behind its furthest member.
 
 # Per job.
 MAX_PROCESSES_PER_HOST = 32_768

@@ -8,12 +8,12 @@ import msgspec
 
 from rankwatch import ranks
 from rankwatch.events import UNKNOWN_CALL, Begin
+from rankwatch.limits import MAX_COMPARED_CALLS
 from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, LaneOp, Signature
 
 FEW_ITEMS = 64
 """A list of members with more ranks and ranges than this counts towards a limit."""
-_CALLS_PER_WINDOW = 256
 _FEW_SIGNATURES = 8
 """Up to so many are cheaper to send again than to sort out."""
 
@@ -82,7 +82,7 @@ class LaneState:
         calls = self.recent
         if not calls:
             return Lane(self.op, self.name, digest, self.peer, self.entered, self.done, seat=seat)
-        del calls[:-_CALLS_PER_WINDOW]
+        del calls[:-MAX_COMPARED_CALLS]
         if len(self.codes) > _FEW_SIGNATURES:
             signatures, codes = list(self.codes), dict[Signature, int]()
             calls = [codes.setdefault(signatures[code], len(codes)) for code in calls]

@@ -5,6 +5,7 @@ import pytest
 from lab.sim import JobSpec, grade, judge, with_late_hosts
 from lab.sim.program import Host
 from lab.sim.scenario import Scenario
+from rankwatch.limits import MAX_COMPARED_CALLS
 from rankwatch.units import SECOND
 from tests.support.timeline import Timeline, running
 
@@ -61,11 +62,11 @@ def test_a_recovery_that_one_host_reports_late_opens_no_incident_at_a_learned_pa
 def test_calls_that_came_too_fast_to_be_compared_are_counted():
     job = running(2)
     assert job.status.uncompared_calls == 0
-    for _ in range(300):
+    for _ in range(MAX_COMPARED_CALLS + 44):
         job.enter()
         job.end()
     job.wait(1)
-    assert job.status.uncompared_calls == 2 * (300 - 256)
+    assert job.status.uncompared_calls == 2 * 44
 
 
 def test_a_quick_restart_takes_no_old_stretch_of_compute_for_a_hang():
@@ -121,3 +122,21 @@ def test_a_stepped_clock_raises_no_alarm_and_hides_no_hang(step_s, stepped, in_c
     job.stall(3)
     job.wait(6)
     assert job.verdicts == [("hang", "never_entered", [3], None)]
+
+
+@pytest.mark.parametrize("odd_at", [0, 255, 1700, 3999])
+@pytest.mark.parametrize("late_s", [0, 3])
+def test_at_a_thousand_calls_a_second_one_wrong_size_is_found_wherever_it_falls(odd_at, late_s):
+    job = running()
+    job.silent_hosts.add("host-1")
+    for call in range(4000):
+        job.enter(but=[3])
+        job.enter([3], size=8192 if call == odd_at else 4096)
+        if call < 3100:  # The hosts run 900 calls ahead of the devices.
+            job.end()
+        if call == 1000 * late_s:
+            job.silent_hosts.clear()
+        if call % 500 == 499:
+            job.wait(0.5)
+    assert job.verdicts == [("mismatch", "size", [3], None)]
+    assert job.status.uncompared_calls == 0

@@ -7,11 +7,17 @@ from typing import Any
 import msgspec
 
 from rankwatch import ranks
-from rankwatch.limits import MAX_GROUPS, MAX_JOB_GROUPS, MAX_JOB_MEMBERSHIPS, MAX_UNSEEN_MEMBERSHIPS
+from rankwatch.limits import (
+    MAX_COMPARED_CALLS,
+    MAX_GROUPS,
+    MAX_JOB_GROUPS,
+    MAX_JOB_MEMBERSHIPS,
+    MAX_UNSEEN_MEMBERSHIPS,
+)
 from rankwatch.ranks import RankItem
 from rankwatch.windows import Lane, Signature
 
-_REFERENCE_CALLS = 1024
+_RECENT_CALLS = 512
 _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
@@ -51,6 +57,8 @@ class Group(msgspec.Struct):
     """Ranks by their index, in a group whose members are gathered as they appear."""
     size: int | None = None
     """The size of such a group."""
+    trim_at: int = 2 * _RECENT_CALLS
+    """The length of `reference` at which it is next trimmed."""
 
     def __contains__(self, rank: int) -> bool:
         at = bisect_left(self.members, rank)
@@ -82,9 +90,17 @@ class Group(msgspec.Struct):
         self.reference += calls[len(known) :]
         if calls[-1][0] is None:
             self.vague[rank] = None
-        if len(self.reference) > _REFERENCE_CALLS:
-            self.base += len(self.reference) - _REFERENCE_CALLS // 2
-            del self.reference[: -_REFERENCE_CALLS // 2]
+        if len(self.reference) > self.trim_at:
+            self._trim()
+
+    def _trim(self) -> None:
+        """Keep the calls that some member has yet to be compared with, and the last few."""
+        end = self.base + len(self.reference)
+        all_heard = len(self.heard) >= (self.size or len(self.members))
+        slowest = min(high for _, high in self.heard.values()) if all_heard else self.base
+        kept = min(max(end - slowest, _RECENT_CALLS), MAX_COMPARED_CALLS, len(self.reference))
+        self.base, self.trim_at = end - kept, kept + _RECENT_CALLS
+        del self.reference[:-kept]
 
     def _disagree(
         self, rank: int, first: int, known: list[Signature], calls: list[Signature], now_ns: int
