@@ -35,11 +35,11 @@ _AWAITED = signal.valid_signals() - {
 }
 
 
-class _Witness:
+class _Bystander:
     """An idle process in the command's process group, with every signal blocked.
 
     A terminal, Slurm and `killpg` signal the command as well as the supervisor, and a second
-    Ctrl-C or USR1 would change what it does. Such a signal is then pending in the witness too.
+    Ctrl-C or USR1 would change what it does. Such a signal is then pending in the bystander too.
     """
 
     def __init__(self) -> None:
@@ -141,7 +141,7 @@ def supervise(run: Run, become_command: Callable[[], NoReturn]) -> NoReturn:
 
 
 def _await_command(command: int, beside: _Watcher) -> int:
-    witness = _Witness()
+    bystander = _Bystander()
     while (status := _reap(beside).get(command)) is None:
         received = signal.sigtimedwait(_AWAITED, _TICK_S)
         if received is None:
@@ -151,14 +151,14 @@ def _await_command(command: int, beside: _Watcher) -> int:
             numbers = {received.si_signo}
             while more := signal.sigtimedwait(_AWAITED - {signal.SIGCHLD}, 0):
                 numbers.add(more.si_signo)
-            if broadcast := witness.pending():
-                witness.close()
-                witness = _Witness()
+            if broadcast := bystander.pending():
+                bystander.close()
+                bystander = _Bystander()
             # A command that has left the process group misses what is sent to the group.
             for number in numbers - broadcast if os.getpgid(command) == os.getpgrp() else numbers:
                 with contextlib.suppress(PermissionError):
                     os.kill(command, number)
-    witness.close()
+    bystander.close()
     return status
 
 
