@@ -97,20 +97,23 @@ def activity_of(frames: Sequence[str]) -> Activity | None:
     inside a training step is generation. But whatever a dataset does to make a batch, such as
     loading a file, is part of fetching it.
     """
-    ordinary = None
+    ordinary, vague = None, None
     for activity in filter(None, map(_activity_of_frame, reversed(frames))):
         if activity is Activity.STARTING_LOADER:
             return activity
-        if activity in ORDINARY:
+        if activity is Activity.ENDING_EPOCH:
+            vague = activity  # What it calls may say more, such as that it saves.
+        elif activity in ORDINARY:
             ordinary = activity if ordinary is not Activity.FETCHING else ordinary
         elif ordinary is None or (ordinary is Activity.STEPPING and activity in _WITHIN_A_STEP):
             return activity
-    return ordinary
+    return vague or ordinary
 
 
 @lru_cache(maxsize=4096)
 def _activity_of_frame(frame: str) -> Activity | None:
-    if not (parts := _FRAME.fullmatch(frame)):
+    parts = _FRAME.fullmatch(frame)
+    if not parts or parts["function"] == "<module>":  # A module that is imported does not yet run.
         return None
     for activity, path, function in _ROWS:
         if function.fullmatch(parts["function"]) and path.search(parts["path"]):

@@ -214,6 +214,9 @@ def test_a_mismatch_shows_the_line_of_each_side():
         ("datasets/arrow_dataset.py map", "PREPROCESSING"),
         ("huggingface_hub/hf_api.py upload_folder", "UPLOADING"),
         ("my/checks.py validate < my/model.py forward", "STEPPING"),
+        ("my/io.py save_checkpoint < lightning/pytorch/loops/fit_loop.py on_run_end", "SAVING"),
+        ("my/model.py forward < lightning/pytorch/loops/fit_loop.py on_run_end", "ENDING_EPOCH"),
+        ("torch/_dynamo/convert_frame.py <module>", None),
         ("my/datasets.py map < my/tools.py save", None),
     ],
 )
