@@ -16,6 +16,7 @@ from rankwatch.streams.detect.stuck.mismatch import find_mismatch
 from rankwatch.streams.detect.stuck.no_signal import find_no_signal
 from rankwatch.streams.detect.stuck.postmortem import find_postmortem
 from rankwatch.streams.detect.stuck.stall import Stall, find_stall
+from rankwatch.streams.detect.stuck.standings import find_standing
 from rankwatch.streams.detect.stuck.step_hang import find_step_hang
 from rankwatch.streams.detect.stuck.testimony import is_a_log
 
@@ -32,6 +33,7 @@ class StallDetector(NamedTuple):
 
 
 STALL_DETECTORS = (
+    StallDetector(Kind.HANG, find_standing),
     StallDetector(Kind.MISMATCH, find_mismatch),
     StallDetector(None, find_postmortem),
     StallDetector(Kind.CRASH, find_crash),

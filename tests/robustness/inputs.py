@@ -10,7 +10,7 @@ from tests.producers.formats.logs import test_torch, test_wrapping
 from tests.producers.formats.profiles import test_rocprofv3_kernels as rocprof
 from tests.producers.formats.profiles import test_torch_profiler as profiler
 from tests.producers.formats.telemetry.test_line_formats import FILES as TELEMETRY
-from tests.support import logs
+from tests.support import logs, ras
 from tests.support.profiles import dump, entry
 from tests.support.records import beats, collectives, line, meta
 from tests.support.telemetry import inspector
@@ -65,6 +65,8 @@ INPUTS = {
     "nccl-cri": "".join(map(test_wrapping.cri, _NCCL_LINES)).encode(),
     "nccl-docker": "".join(map(test_wrapping.docker, _NCCL_LINES)).encode(),
     "torch": "".join(_TORCH).encode(),
+    "ras-text": ras.sample("rank2-killed.txt") + ras.sample("rank1-behind.txt"),
+    "ras-json": ras.sample("rank1-behind.json") + ras.sample("rank2-killed.json"),
     **TELEMETRY,
     "inspector-verbose": inspector(0, 50, 20, verbose=True) + inspector(1, 90, 5, p2p=_P2P),
 }
