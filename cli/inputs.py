@@ -1,4 +1,4 @@
-"""What `tail` and `watch` read: paths to follow, and exporters to scrape."""
+"""What `tail` and `watch` read: paths to follow, exporters to scrape, and NCCL's RAS."""
 
 from collections.abc import Sized
 
@@ -13,7 +13,16 @@ scrape_option = click.option(
     help="A GPU exporter to scrape; may be repeated [RANKWATCH_SCRAPE].",
 )
 
+ras_option = click.option(
+    "--ras",
+    metavar="HOST:PORT",
+    multiple=True,
+    help="NCCL's RAS of the job, usually localhost:28028; may be repeated [RANKWATCH_RAS].",
+)
+
 
 def require_input(paths: Sized, settings: Settings) -> None:
-    if not paths and not settings.scrape_urls:
-        raise click.UsageError("nothing to read: give a PATH to follow, or --scrape URL")
+    if not paths and not settings.scrape_urls and not settings.ras_addresses:
+        raise click.UsageError(
+            "nothing to read: give a PATH to follow, --scrape URL or --ras HOST:PORT"
+        )

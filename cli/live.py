@@ -16,7 +16,7 @@ from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease, StateStore
 from rankwatch.producers.identity import identity_of
-from rankwatch.producers.scrape.scraper import Scraper
+from rankwatch.producers.polled import Polled
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers
@@ -30,7 +30,7 @@ from rankwatch.streams.runner.memory import LocalAgents
 from rankwatch.streams.runner.stages import Observers
 from rankwatch.tasks import first_to_end
 
-_SCRAPER_POLL_S = 0.2
+_POLL_S = 0.2
 
 
 async def watch(
@@ -41,7 +41,7 @@ async def watch(
 ) -> None:
     """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
     settings = replace(settings, signing_secret=None)  # Its messages never leave this process.
-    scraper = Scraper(settings, tailing=bool(paths))
+    polled = Polled(settings, tailing=bool(paths))
     async with contextlib.AsyncExitStack() as stack:
         private = client = await stack.enter_async_context(embedded())
         alerts = shown = RedisStore(private, settings)
@@ -67,8 +67,8 @@ async def watch(
         stack.push_async_callback(handover.close)
         await first_to_end(
             agents.run(),
-            _follow(tailer, scraper, agents, settings.poll_s),
-            _scrape(scraper, agents),
+            _follow(tailer, polled, agents, settings.poll_s),
+            _poll(polled, agents),
             asyncio.shield(notifiers),
             handover.run(),
             overrides.refresh_forever(),
@@ -80,16 +80,16 @@ async def _cancel(task: asyncio.Task[None]) -> None:
     await asyncio.wait([task])
 
 
-async def _scrape(scraper: Scraper, agents: LocalAgents) -> None:
-    with contextlib.closing(scraper):
-        scraper.start()
+async def _poll(polled: Polled, agents: LocalAgents) -> None:
+    with contextlib.closing(polled):
+        polled.start()
         while True:
             # Only the tailer can say that the files have been read to their ends.
-            await agents.feed(scraper.poll(), behind=True)
-            await asyncio.sleep(_SCRAPER_POLL_S)
+            await agents.feed(polled.poll(), behind=True)
+            await asyncio.sleep(_POLL_S)
 
 
-async def _follow(tailer: Tailer, scraper: Scraper, agents: LocalAgents, poll_s: float) -> None:
+async def _follow(tailer: Tailer, polled: Polled, agents: LocalAgents, poll_s: float) -> None:
     """Reads in a daemon thread, so that a dead mount stops neither the verdicts nor the exit."""
     loop = asyncio.get_running_loop()
     stopped = threading.Event()
@@ -103,7 +103,7 @@ async def _follow(tailer: Tailer, scraper: Scraper, agents: LocalAgents, poll_s:
                     batches = tailer.poll()
                     if stopped.is_set():
                         return
-                    scraper.notice(batches)
+                    polled.notice(batches)
                     feeding = agents.feed(batches, tailer.behind)
                     asyncio.run_coroutine_threadsafe(feeding, loop).result()
                     stopped.wait(0 if tailer.behind else poll_s)

@@ -56,6 +56,8 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     poll_s: Seconds = 0.25
     scrape: str | tuple[str, ...] = ()
     scrape_s: Seconds = 5
+    ras: str | tuple[str, ...] = ()
+    ras_s: Seconds = 5
 
     # Worker
     allow_unsigned: bool = False
@@ -111,10 +113,11 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
 
     @property
     def scrape_urls(self) -> list[str]:
-        """A variable holds them in one string, with commas or spaces between them."""
-        if isinstance(self.scrape, str):
-            return self.scrape.replace(",", " ").split()
-        return list(self.scrape)
+        return _listed(self.scrape)
+
+    @property
+    def ras_addresses(self) -> list[str]:
+        return _listed(self.ras)
 
     @property
     def events_topic(self) -> str:
@@ -123,3 +126,8 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     @property
     def windows_topic(self) -> str:
         return f"{self.prefix}.windows"
+
+
+def _listed(value: str | tuple[str, ...]) -> list[str]:
+    """A variable holds a list in one string, with commas or spaces between the items."""
+    return value.replace(",", " ").split() if isinstance(value, str) else list(value)

@@ -12,13 +12,13 @@ from pathlib import Path
 import click
 
 from rankwatch.cli.config import load
-from rankwatch.cli.inputs import require_input, scrape_option
+from rankwatch.cli.inputs import ras_option, require_input, scrape_option
 from rankwatch.errors import RankwatchError, SettingsError
 from rankwatch.producers.capture import install
 from rankwatch.producers.identity import identity_of
 from rankwatch.producers.kafka.client import Publisher, bootstrap_servers
 from rankwatch.producers.kafka.shipper import Shipper
-from rankwatch.producers.scrape.scraper import NodeScraper, Scraper
+from rankwatch.producers.polled import Polled
 from rankwatch.producers.tailer import Tailer
 from rankwatch.producers.tailer.volume import Volume, prepare
 from rankwatch.settings import Settings
@@ -46,6 +46,7 @@ class _Command(click.Command):
 @click.option("--node", metavar="NAME", help="This machine's name, as alerts should give it.")
 @click.option("--state-dir", metavar="DIR", help="Where to save the position, for a restart.")
 @scrape_option
+@ras_option
 @click.option(
     "--sidecar",
     is_flag=True,
@@ -64,6 +65,7 @@ def command(
     node: str | None,
     state_dir: str | None,
     scrape: tuple[str, ...],
+    ras: tuple[str, ...],
     sidecar: bool,
     target: str | None,
     per_pod: bool,
@@ -80,7 +82,12 @@ def command(
         if target is not None:
             _install(target, sidecar)
         settings = load(
-            job=job, node=node, state_dir=state_dir, scrape=scrape or None, per_pod=per_pod or None
+            job=job,
+            node=node,
+            state_dir=state_dir,
+            scrape=scrape or None,
+            ras=ras or None,
+            per_pod=per_pod or None,
         )
         _follow(followed, settings, volume, stop)
     except Exception as error:
@@ -133,7 +140,13 @@ def _follow(
     require_input(paths, settings)
     if settings.per_pod and volume:
         raise SettingsError("--per-pod follows a node and --sidecar one pod: give only one")
-    scraper = NodeScraper(settings) if settings.per_pod else Scraper(settings, tailing=bool(paths))
+    if settings.per_pod and settings.ras_addresses:
+        raise SettingsError("--per-pod follows many jobs and --ras one: use a sidecar for RAS")
+    # These are started on every host of a job, and one of them is enough to ask RAS.
+    one_of_many = volume is not None or os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+    polled = Polled(
+        settings, tailing=bool(paths), per_pod=settings.per_pod, one_of_many=one_of_many
+    )
     publisher = Publisher(settings)
     tailer = Tailer(
         paths,
@@ -142,13 +155,13 @@ def _follow(
         per_pod=settings.per_pod,
         state_dir=Path(settings.state_dir or default_state_dir(paths, settings)),
     )
-    names = ", ".join(map(str, paths)) or "exporters"
+    names = ", ".join(map(str, paths)) or ("exporters" if settings.scrape_urls else "RAS")
     log.info("following %s into the topic %s", names, settings.events_topic)
     for path in paths:
         if not path.exists():
             log.warning("%s does not exist; it is followed once it does", path)
-    scraper.start()
-    shipper = Shipper(tailer, publisher, settings.poll_s, scraper, goodbye=not settings.per_pod)
+    polled.start()
+    shipper = Shipper(tailer, publisher, settings.poll_s, polled, goodbye=not settings.per_pod)
     shipper.run(stop.is_set)
 
 

@@ -9,7 +9,7 @@ import msgspec
 import orjson
 
 from rankwatch.cli import config, live, output
-from rankwatch.cli.inputs import require_input, scrape_option
+from rankwatch.cli.inputs import ras_option, require_input, scrape_option
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.cli.render.terminal import print_change
 from rankwatch.incidents import Change
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
     "--listen", metavar="HOST:PORT", help="Also serve the page, API and metrics [RANKWATCH_LISTEN]."
 )
 @scrape_option
+@ras_option
 def command(
     paths: tuple[Path, ...],
     as_json: bool,
@@ -34,13 +35,16 @@ def command(
     node: str | None,
     listen: str | None,
     scrape: tuple[str, ...],
+    ras: tuple[str, ...],
 ) -> None:
     """Follow trace files and judge them live, in one process.
 
     Needs no service. With RANKWATCH_SLACK_WEBHOOK it sends alerts, and with RANKWATCH_REDIS
     `rankwatch status` shows its jobs. With --listen it serves the live page itself.
     """
-    settings = config.load(job=job, node=node, listen=listen, scrape=scrape or None)
+    settings = config.load(
+        job=job, node=node, listen=listen, scrape=scrape or None, ras=ras or None
+    )
     require_input(paths, settings)
     for path in paths:
         log.info("following %s%s", path, "" if os.path.exists(path) else ", once it exists")

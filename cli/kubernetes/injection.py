@@ -37,6 +37,7 @@ _POD_FIELDS = {
     "RANKWATCH_NODE": "spec.nodeName",
     "RANKWATCH_POD": "metadata.name",
     "RANKWATCH_NAMESPACE": "metadata.namespace",
+    "RANKWATCH_RAS": "metadata.annotations['rankwatch.io/ras']",
 }
 # The first that is set wins. A JobSet's pods also carry the name of one of its Jobs.
 _JOB_FIELDS = {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from rankwatch.producers.kafka.client import Publisher
-from rankwatch.producers.scrape.scraper import Scraper
+from rankwatch.producers.polled import Polled
 from rankwatch.producers.tailer import Checkpoint, Tailer
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,12 @@ class Shipper:
         tailer: Tailer,
         publisher: Publisher,
         poll_s: float,
-        scraper: Scraper | None = None,
+        polled: Polled | None = None,
         goodbye: bool = True,
     ) -> None:
         """Without `goodbye`, the end of this producer says nothing of the jobs that it follows."""
         self._goodbye = goodbye
-        self._scraper = scraper
+        self._polled = polled
         self._tailer = tailer
         self._publisher = publisher
         self._poll_s = poll_s
@@ -49,8 +49,8 @@ class Shipper:
             if since and time.monotonic() - since > _BLOCKED_S and not self._publisher.full:
                 self._busy_since = time.monotonic()
                 self._publisher.publish(self._tailer.standstill())
-            if self._scraper and not self._publisher.full:
-                self._publisher.publish(self._scraper.poll())
+            if self._polled and not self._publisher.full:
+                self._publisher.publish(self._polled.poll())
         self._finish(reading)
 
     def _finish(self, reading: Future[None]) -> None:
@@ -64,8 +64,8 @@ class Shipper:
             reading.result()
         else:
             self._publisher.publish(self._tailer.standstill(goodbye=self._goodbye))
-        if self._scraper:
-            self._publisher.publish(self._scraper.poll(goodbye=self._goodbye))
+        if self._polled:
+            self._publisher.publish(self._polled.poll(goodbye=self._goodbye))
         if not self._publisher.flush(until(_FLUSHED_BY_S)):
             log.warning("stopping before Kafka has taken everything; a restart sends the rest")
         wait([_in_background(self._save_if_delivered)], until(_SAVED_BY_S))
@@ -93,8 +93,8 @@ class Shipper:
             self._tailer.hold()
         else:
             batches = self._tailer.poll()
-            if self._scraper:
-                self._scraper.notice(batches)
+            if self._polled:
+                self._polled.notice(batches)
             ticket = self._publisher.publish(batches)
             if self._unsaved is None and time.monotonic() >= self._save_due:
                 self._unsaved = ticket, self._tailer.checkpoint()

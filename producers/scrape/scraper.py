@@ -89,14 +89,19 @@ class Scraper:
                 if batch.job == job or written_ns > last_ns + JOB_WAIT_NS:
                     self._traced = batch.job, max(written_ns, last_ns)
 
+    def job(self) -> str | None:
+        """The job that readings belong to. None while the traces may yet name it."""
+        job = self._identity.fixed_job or (self._traced[0] if self._traced else None)
+        if job is None and self._clock() < self._nameless_until_ns:
+            return None
+        return job or self._identity.job()
+
     def poll(self, goodbye: bool = False) -> list[Batch]:
         """New readings, and the heartbeats that are due."""
         now_ns = self._clock()
-        job = self._identity.fixed_job or (self._traced[0] if self._traced else None)
-        if job is None and now_ns < self._nameless_until_ns:
+        if (job := self.job()) is None:
             return []
         batches: list[Batch] = []
-        job = job or self._identity.job()
         if job != self._job:
             batches += self._batches({}, now_ns, goodbye=True)
             self._job, self._hosts = job, {}

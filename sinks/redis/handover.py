@@ -225,5 +225,5 @@ class Handover:
 
 def _input_digest(paths: Sequence[Path], settings: Settings) -> str:
     """What a restarted `watch` has in common with the one before."""
-    inputs = sorted([*map(os.path.abspath, paths), *settings.scrape_urls])
+    inputs = sorted([*map(os.path.abspath, paths), *settings.scrape_urls, *settings.ras_addresses])
     return hashlib.sha256(ascii((inputs, settings.job, settings.node)).encode()).hexdigest()[:32]

@@ -60,6 +60,7 @@ tailer:
       (list "RANKWATCH_NODE" "spec.nodeName")
       (list "RANKWATCH_POD" "metadata.name")
       (list "RANKWATCH_NAMESPACE" "metadata.namespace")
+      (list "RANKWATCH_RAS" "metadata.annotations['rankwatch.io/ras']")
       (list "JOB_BY_ANNOTATION" "metadata.annotations['rankwatch.io/job']")
       (list "JOB_BY_LABEL" "metadata.labels['rankwatch.io/job']")
       (list "JOB_OF_KUBEFLOW" "metadata.labels['training.kubeflow.org/job-name']")

@@ -1,0 +1,35 @@
+"""The sources that are asked instead of read: GPU exporters and NCCL's RAS."""
+
+from collections.abc import Iterable
+
+from rankwatch.batches import Batch
+from rankwatch.producers.ras.poller import Poller
+from rankwatch.producers.scrape.scraper import NodeScraper, Scraper
+from rankwatch.settings import Settings
+
+
+class Polled:
+    """No method waits for the network. With `tailing`, the traces may name the job."""
+
+    def __init__(
+        self, settings: Settings, tailing: bool, per_pod: bool = False, one_of_many: bool = False
+    ) -> None:
+        self._scraper = NodeScraper(settings) if per_pod else Scraper(settings, tailing)
+        self._ras = Poller(settings, one_of_many)
+
+    def start(self) -> None:
+        self._scraper.start()
+        self._ras.start()
+
+    def close(self) -> None:
+        self._scraper.close()
+        self._ras.close()
+
+    def notice(self, batches: Iterable[Batch]) -> None:
+        """Learns the job from a tailer's batches."""
+        self._scraper.notice(batches)
+
+    def poll(self, goodbye: bool = False) -> list[Batch]:
+        batches = self._scraper.poll(goodbye)
+        job = self._scraper.job()
+        return batches + self._ras.poll(job, goodbye) if job else batches

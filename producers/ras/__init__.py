@@ -1,0 +1,1 @@
+"""Asks the RAS of a running NCCL job."""
