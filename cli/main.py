@@ -16,6 +16,7 @@ COMMANDS = {
     "demo": "Run a small job, slow one rank, hang another, and show the verdicts.",
     "run": "Run an unmodified PyTorch job so that each rank writes a trace.",
     "analyze": "Judge finished trace files.",
+    "attach": "Judge a running job that was started without rankwatch.",
     "watch": "Follow trace files and judge them live, in one process.",
     "tail": "Follow trace files and publish them to Kafka.",
     "worker": "Judge what the producers publish, and send alerts.",
