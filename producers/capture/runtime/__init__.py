@@ -23,6 +23,7 @@ _PATCHES = {
     "torch.distributed.checkpoint.state_dict_loader": "distributed_checkpoints",
     "torch.utils.data.dataloader": "data_loaders",
     "torch.utils.data._utils.worker": "loader_workers",
+    "torch.distributed._symmetric_memory": "symmetric_memory",
     "torch._dynamo": "compiler",
 }
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+from .cuda import Event, Gpu, GpuFault
 from .flights import Flight, Flights
-from .trace import Trace, clean, fields
-
-MAX_GROUPS = 1024
+from .graphs import Graphs
+from .groups import Group, Groups
+from .trace import Trace
 
 # Each operator's name in the trace, and the argument whose size and type all ranks share.
 _OPERATORS = {
@@ -48,85 +51,117 @@ class Operator:
         return at is not None and at < len(args) and args[at] is False
 
 
-class _Group:
-    def __init__(self, name: str, ranks: list[int], on_host: bool) -> None:
-        self.ranks, self.on_host = ranks, on_host
-        self.field = fields(group=name)
-        self.seq = 0
-        self.p2p_seqs: dict[tuple[str, int], int] = {}
-
-
 class Calls:
-    def __init__(self, trace: Trace, flights: Flights, torch: Any) -> None:
-        self._trace, self._flights, self._torch = trace, flights, torch
+    def __init__(
+        self, trace: Trace, flights: Flights, torch: Any, gpu: Callable[[int], Gpu]
+    ) -> None:
+        """`gpu` gives the device with an index."""
+        self.groups, self.graphs = Groups(trace, torch.distributed), Graphs()
+        self._trace, self._flights, self._torch, self._gpu = trace, flights, torch, gpu
         self._unbox_group = torch.distributed.ProcessGroup.unbox
-        self._groups: dict[str, _Group] = {}
-        self._batches: dict[int, list[Flight]] = {}
-        """By thread, the calls that NCCL holds back to launch them as one."""
+        self._batches: dict[tuple[int, Any], list[Flight]] = {}
+        """The calls that NCCL holds back to launch them as one, by thread and process group.
+
+        A batch that C++ opens has None for its group.
+        """
 
     def begin(self, operator: Operator, args: Any, on_gpu: bool) -> Flight | None:
-        """None for a call that is not traced."""
+        """None for a call that is not traced any further."""
         process_group = self._unbox_group(args[operator.group_at])
-        group = self._group(process_group)
-        if group is None or (on_gpu and self._torch.cuda.is_current_stream_capturing()):
+        group = self.groups.find(process_group)
+        if group is None:
             return None
-        name = operator.name
-        size = "" if operator.sized_by is None else _size(_tensors(args[operator.sized_by]))
-        with self._trace.lock:
-            if name == "send" or name == "recv":
-                span = self._begin_p2p(group, name, args[operator.group_at + 1], size)
-            elif name == "recv_any_source":
-                span = self._trace.begin(f'"cat":"opaque","name":"{name}"')
-            else:
-                seq, group.seq = group.seq, group.seq + 1
-                span = self._trace.begin(
-                    f'"cat":"coll","name":"{name}",{group.field},"seq":{seq}{size}'
-                )
-        if on_gpu and not group.on_host:
-            device = (_tensors(args[0]) or _tensors(args[1]))[0].device
-            flight = Flight(span, self._flights.event(device), device)
-            flight.group = process_group
-        else:
-            flight = Flight(span)
+        if not on_gpu or group.on_host:
+            flight = Flight(self._begin_span(operator, args, group))
             flight.blocking = operator.blocks(args)
-        if flight.start is not None or name in _NEVER_COMPLETED:
-            flight.storages = [storage(tensor) for tensor in _tensors(args[0])]
-        elif name == "recv_any_source":
-            flight.then = lambda work: self._received(group, work)
+            if operator.name in _NEVER_COMPLETED:
+                flight.storages = [storage_id(tensor) for tensor in _tensors(args[0])]
+            elif operator.name == "recv_any_source" and group.ranks is not None:
+                flight.then = lambda work: self._received(group, work)
+            return flight
+        gpu = self._gpu((_tensors(args[0]) or _tensors(args[1]))[0].get_device())
+        try:
+            start = gpu.mark()
+        except GpuFault as fault:
+            self._trace.end(self._begin_span(operator, args, group), fault)
+            return None
+        if start is None:
+            self.graphs.call_captured()
+            return None
+        flight = _on_device(self._begin_span(operator, args, group), gpu, start)
+        flight.group = process_group
         return flight
 
-    def returned(self, flight: Flight, work: Any) -> None:
-        batch = self._batches.get(threading.get_ident()) if self._batches else None
-        if batch is not None and flight.start is not None:
+    def returned(self, flight: Flight, args: Any, work: Any, to_python: bool) -> None:
+        """`to_python` says that the Work goes to Python code, whose wait we will see."""
+        batch = self._batch_of(flight) if self._batches and flight.on_device else None
+        if flight.on_device and (work is not None or batch is not None):
+            flight.storages = [storage_id(tensor) for tensor in _tensors(args[0])]
+        if batch is not None:
             batch.append(flight)
-        else:
+            return
+        if flight.on_device and work is not None and not to_python:
+            flight.held_bytes = self._flights.holding.cost(self._storages(args))
+        self._flights.launched(flight, work, to_python)
+
+    def begin_batch(self, process_group: Any) -> None:
+        self._batches.setdefault((threading.get_ident(), process_group), [])
+
+    def end_batch(self, process_group: Any, work: Any, error: BaseException | None) -> None:
+        if flight := self._close_batch(process_group, error):
             self._flights.launched(flight, work)
 
-    def begin_batch(self) -> None:
-        self._batches.setdefault(threading.get_ident(), [])
+    def end_functional_batch(self, results: list[Any], error: BaseException | None) -> None:
+        """C++ keeps its Work, so it ends with the wait for one of its `results`."""
+        if flight := self._close_batch(None, error):
+            flight.storages = [*flight.storages, *map(storage_id, results)]
+            self._flights.add(flight)
 
-    def end_batch(self, work: Any, error: BaseException | None = None) -> None:
-        batch = self._batches.pop(threading.get_ident(), None)
-        if batch:
-            first = batch[0]
-            first.spans = [flight.spans[0] for flight in batch]
-            first.storages = [pointer for flight in batch for pointer in flight.storages]
-            if error is None:
-                self._flights.launched(first, work)
-            else:
-                for span in first.spans:
-                    self._trace.end(span, error)
-
-    def begin_replay(self) -> Flight | None:
-        cuda = self._torch.cuda
-        if cuda.is_current_stream_capturing():
+    def begin_replay(self, may_communicate: bool) -> Flight | None:
+        gpu = self._gpu(self._torch.cuda.current_device())
+        inside = f'"cat":"{"opaque" if may_communicate else "call"}","name":"cuda_graph"'
+        try:
+            start = gpu.mark()
+        except GpuFault as fault:
+            self._trace.end(self._trace.begin(inside), fault)
             return None
-        device = self._torch.device("cuda", cuda.current_device())
-        span = self._trace.begin('"cat":"opaque","name":"cuda_graph"')
-        return Flight(span, self._flights.event(device), device)
+        return None if start is None else _on_device(self._trace.begin(inside), gpu, start)
 
-    def _begin_p2p(self, group: _Group, name: str, index: int, size: str) -> int:
-        if not 0 <= index < len(group.ranks):
+    def _batch_of(self, flight: Flight) -> list[Flight] | None:
+        thread = threading.get_ident()
+        return self._batches.get((thread, flight.group), self._batches.get((thread, None)))
+
+    def _close_batch(self, process_group: Any, error: BaseException | None) -> Flight | None:
+        batch = self._batches.pop((threading.get_ident(), process_group), None)
+        if not batch:
+            return None
+        first = batch[0]
+        first.spans = [flight.spans[0] for flight in batch]
+        first.storages = [storage for flight in batch for storage in flight.storages]
+        if error is None:
+            return first
+        self._flights.write_ends(first, error)
+        return None
+
+    def _storages(self, args: Any) -> set[Any]:
+        """Those of a call's outputs and inputs."""
+        values = (value for argument in args[:2] for value in _tensors(argument))
+        tensors = (value for value in values if isinstance(value, self._torch.Tensor))
+        return {(t._values() if t.is_sparse else t).untyped_storage() for t in tensors}
+
+    def _begin_span(self, operator: Operator, args: Any, group: Group) -> int:
+        name, trace = operator.name, self._trace
+        if group.ranks is None or name == "recv_any_source":
+            return trace.begin(f'"cat":"opaque","name":"{name}"')
+        size = "" if operator.sized_by is None else _size(_tensors(args[operator.sized_by]))
+        with trace.lock:
+            if name == "send" or name == "recv":
+                return self._begin_p2p(group, name, args[operator.group_at + 1], size)
+            seq, group.seq = group.seq, group.seq + 1
+            return trace.begin(f'"cat":"coll","name":"{name}",{group.field},"seq":{seq}{size}')
+
+    def _begin_p2p(self, group: Group, name: str, index: int, size: str) -> int:
+        if not group.ranks or not 0 <= index < len(group.ranks):
             return self._trace.begin(f'"cat":"call","name":"{name}"')  # torch will refuse it.
         peer = group.ranks[index]
         seq = group.p2p_seqs.get((name, peer), 0)
@@ -135,49 +170,22 @@ class Calls:
             f'"cat":"p2p","name":"{name}",{group.field},"peer":{peer},"seq":{seq}{size}'
         )
 
-    def _received(self, group: _Group, work: Any) -> None:
+    def _received(self, group: Group, work: Any) -> None:
         """The sender is known only now. Without this its count and ours would differ for good."""
         with suppress(RuntimeError, AttributeError), self._trace.lock:
             self._trace.end(self._begin_p2p(group, "recv", work._source_rank(), ""))
 
-    def _group(self, process_group: Any) -> _Group | None:
-        try:
-            key = process_group.group_name
-        except RuntimeError:
-            return None
-        return self._groups.get(key) or self._declare(key, process_group)
 
-    def _declare(self, key: str, process_group: Any) -> _Group | None:
-        dist = self._torch.distributed
-        try:
-            ranks = dist.get_process_group_ranks(process_group)
-            backend = str(dist.get_backend(process_group))
-        except (KeyError, ValueError, RuntimeError):
-            return None  # It was built without torch.distributed, which alone knows global ranks.
-        if len(self._groups) >= MAX_GROUPS:
-            self._trace.turn_off(f"this rank uses more than {MAX_GROUPS} process groups")
-            return None
-        name = "world" if process_group is dist.group.WORLD else _name(key, process_group)
-        with self._trace.lock:
-            if key not in self._groups:
-                self._trace.group(name, ranks)
-                self._groups[key] = _Group(name, ranks, backend == "gloo" or "cuda:gloo" in backend)
-        return self._groups[key]
+def _on_device(span: int, gpu: Gpu, start: Event) -> Flight:
+    flight = Flight(span, on_device=True)
+    flight.gpu, flight.start = gpu, start
+    return flight
 
 
-def _name(key: str, process_group: Any) -> str:
-    """Such as `mesh_tp:4`. All groups of a mesh's dimension share a description, but no key."""
-    description = str(getattr(process_group, "group_desc", ""))
-    # torch's own description of a split group has a count that its members need not agree on.
-    if description in ("", "undefined") or ":split:" in description:
-        return clean(key)
-    return clean(f"{description[:64]}:{key}")
-
-
-def storage(tensor: Any) -> int:
+def storage_id(tensor: Any) -> int:
     """What a tensor shares with its views; 0 for one without storage."""
     try:
-        return int(tensor.untyped_storage().data_ptr())
+        return int(tensor.untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError):
         return 0
 
@@ -194,4 +202,9 @@ def _size(tensors: list[Any]) -> str:
     if not tensors or tensors[0].is_sparse:
         return ""
     total = tensors[0].nbytes if len(tensors) == 1 else sum(tensor.nbytes for tensor in tensors)
-    return f',"bytes":{total},"dtype":"{str(tensors[0].dtype)[6:]}"'
+    return _size_fields(total, tensors[0].dtype)
+
+
+@lru_cache(maxsize=1024)
+def _size_fields(total: int, dtype: Any) -> str:
+    return f',"bytes":{total},"dtype":"{str(dtype)[6:]}"'

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
+from .cuda import Runtime
 from .trace import clean
 
 _DEFAULT_MAX_MB = 64.0
@@ -42,17 +43,29 @@ def place(arguments: Mapping[str, Any], env: Mapping[str, str]) -> tuple[int, in
     return None if rank is None or world is None or rank >= world else (rank, world)
 
 
-def gpu(device_id: Any, env: Mapping[str, str]) -> int | str | None:
-    """The GPU as its node knows it. Most programs select it only after initialising."""
-    index = _count(
-        getattr(device_id, "index", device_id), env.get("LOCAL_RANK"), env.get("SLURM_LOCALID")
-    )
+def likely_index(torch: Any, device_id: Any, env: Mapping[str, str]) -> int | None:
+    """The GPU that this rank is going to use. Most programs select it only after initialising."""
+    selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    only = 0 if torch.cuda.device_count() == 1 else None
+    given = getattr(device_id, "index", device_id)
+    return _count(given, selected or only, env.get("LOCAL_RANK"), env.get("SLURM_LOCALID"))
+
+
+def gpu(index: int | None, env: Mapping[str, str]) -> int | str | None:
+    """The GPU with this index in the process, as its container knows it."""
     visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("HIP_VISIBLE_DEVICES")
     if not visible:
         return index
     names = visible.split(",")
     index = 0 if len(names) == 1 else index
     return clean(names[index].strip()) if index is not None and index < len(names) else None
+
+
+def gpu_fields(runtime: Runtime, index: int, env: Mapping[str, str]) -> dict[str, Any]:
+    """What `meta` says of a GPU."""
+    device = gpu(index, env)
+    names = runtime.identify(index, is_mig=str(device).startswith("MIG-"))
+    return {"device": device, "gpu_uuid": None, "pci": None, **names}
 
 
 def launch(env: Mapping[str, str], world: int, host: str, init_method: str | None) -> str | None:
@@ -95,6 +108,7 @@ def meta(
         "attempt": _count(os.environ.get("TORCHELASTIC_RESTART_COUNT")),
         "launch": launch(os.environ, world, host, init_method),
         "host": host,
+        "node": clean(os.environ.get("SLURMD_NODENAME", "")) or None,
         "pid": os.getpid(),
         "device": device if on_gpu else "cpu",
         "enqueues": on_gpu or None,

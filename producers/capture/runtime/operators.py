@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from . import session
-from .calls import Operator, storage
+from .calls import Operator, storage_id
+from .wrapping import around, guarded, wrapped
 
 _OLDEST_TORCH, _FIRST_UNKNOWN_TORCH = (2, 4), (3, 0)
+_ABORT_SETTLE_S = 0.2
 _libraries: list[Any] = []
 """A library's kernels are removed when it is freed."""
 
@@ -39,10 +42,16 @@ def install(torch: Any) -> None:
                 places = {arg.name: at for at, arg in enumerate(overload._schema.arguments)}
                 kernel = _kernel(torch, overload, Operator(name, groups[0], places.get("async_op")))
                 c10d.impl(name, kernel, "BackendSelect", with_keyset=True)
-    functional.impl("wait_tensor", _wait_tensor(torch), "BackendSelect", with_keyset=True)
-    _patch_wait(torch.distributed.Work)
-    patch_batches(torch.distributed.ProcessGroup)
-    patch_graphs(torch.cuda.CUDAGraph)
+    for name in ("wait_tensor", "wait_tensors"):
+        if hasattr(torch.ops._c10d_functional, name):
+            functional.impl(name, _wait_tensors(torch, name), "BackendSelect", with_keyset=True)
+    if hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
+        functional.impl("batch_p2p_ops", _batch_p2p(torch), "BackendSelect", with_keyset=True)
+    _patch_wait(torch.distributed.Work, "wait")
+    _patch_wait(torch.distributed.Work, "synchronize")
+    _patch_batches(torch.distributed.ProcessGroup)
+    _patch_aborts(torch.distributed)
+    _patch_graphs(torch.cuda.CUDAGraph)
     _patch_training(torch)
 
 
@@ -53,6 +62,7 @@ def _below(torch: Any) -> Any:
 def _kernel(torch: Any, overload: Any, operator: Operator) -> Callable[..., Any]:
     below, key = _below(torch), torch._C.DispatchKey
     redispatch, unbox = overload.redispatch, torch.distributed.Work.unbox
+    python_api = vars(torch.distributed.distributed_c10d)
     routes: dict[int, tuple[Any, str]] = {}
 
     def route(keys: Any) -> tuple[Any, str]:
@@ -86,7 +96,10 @@ def _kernel(torch: Any, overload: Any, operator: Operator) -> Callable[..., Any]
             raise
         try:
             boxed = result[-1] if type(result) is tuple else result
-            now.calls.returned(flight, None if boxed is None else unbox(boxed))
+            work = None if boxed is None else unbox(boxed)
+            caller = None if work is None else sys._getframe().f_back
+            to_python = caller is not None and caller.f_globals is python_api
+            now.calls.returned(flight, args, work, to_python)
         except Exception as error:
             now.trace.fail(error)
         return result
@@ -94,22 +107,36 @@ def _kernel(torch: Any, overload: Any, operator: Operator) -> Callable[..., Any]
     return kernel
 
 
-def _wait_tensor(torch: Any) -> Callable[..., Any]:
-    below, redispatch = _below(torch), torch.ops._c10d_functional.wait_tensor.default.redispatch
+def _wait_tensors(torch: Any, name: str) -> Callable[..., Any]:
+    """The wait for functional collectives, which takes one tensor or a list."""
+    below, redispatch = _below(torch), getattr(torch.ops._c10d_functional, name).default.redispatch
 
-    def kernel(keys: Any, tensor: Any) -> Any:
+    def kernel(keys: Any, awaited: Any) -> Any:
         now = session.active()
-        if now and now.flights.by_storage and type(tensor) is torch.Tensor:
-            flight = now.flights.by_storage.get(storage(tensor) or -1)
-            if flight is not None:
-                return now.flights.wait(flight, redispatch, keys & below, tensor)
-        return redispatch(keys & below, tensor)
+        if now is None or not now.flights.by_storage:
+            return redispatch(keys & below, awaited)
+        tensors = awaited if type(awaited) is list else [awaited]
+        storages = (storage_id(tensor) for tensor in tensors if type(tensor) is torch.Tensor)
+        found = {now.flights.by_storage.get(storage or -1) for storage in storages}
+        flights = [flight for flight in found if flight is not None]
+        return now.flights.wait(flights, redispatch, keys & below, awaited)
 
     return kernel
 
 
-def _patch_wait(work_class: Any) -> None:
-    real = work_class.wait
+def _batch_p2p(torch: Any) -> Callable[..., Any]:
+    """Compiled `batch_isend_irecv` opens its batch in C++, inside this operator."""
+    below = _below(torch)
+    redispatch = torch.ops._c10d_functional.batch_p2p_ops.default.redispatch
+    return wrapped(
+        lambda keys, *args, **kwargs: redispatch(keys & below, *args, **kwargs),
+        lambda now, _: now.calls.begin_batch(None),
+        lambda now, _, results, error: now.calls.end_functional_batch(results, error),
+    )
+
+
+def _patch_wait(work_class: Any, name: str) -> None:
+    real = getattr(work_class, name)
 
     @functools.wraps(real)
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,70 +144,59 @@ def _patch_wait(work_class: Any) -> None:
         flight = None if now is None else now.flights.by_work.get(id(work))
         if now is None or flight is None:
             return real(work, *args, **kwargs)
-        return now.flights.wait(flight, real, work, *args, **kwargs)
+        return now.flights.wait([flight], real, work, *args, **kwargs)
 
-    work_class.wait = wait
-
-
-def _around(
-    owner: Any,
-    name: str,
-    before: Callable[[session.Session], Any] = lambda now: None,
-    after: Callable[[session.Session, Any, Any, BaseException | None], None] = lambda *_: None,
-) -> None:
-    """`after` is given what `before` returned, and the call's result and exception."""
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        now = session.active()
-        if now is None:
-            return real(*args, **kwargs)
-        token = _guarded(now, before)
-        try:
-            result = real(*args, **kwargs)
-        except BaseException as error:
-            _guarded(now, after, token, None, error)
-            raise
-        _guarded(now, after, token, result, None)
-        return result
-
-    setattr(owner, name, wrapper)
+    setattr(work_class, name, wait)
 
 
-def _guarded(now: session.Session, action: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return action(now, *args)
-    except Exception as error:
-        now.trace.fail(error)
-        return None
+def _patch_batches(group_class: Any) -> None:
+    def started(now: session.Session, group: Any, _: Any, error: BaseException | None) -> None:
+        if error is None:
+            now.calls.begin_batch(group)
+
+    around(group_class, "_start_coalescing", after=started)
+    around(group_class, "_end_coalescing", after=lambda now, *ended: now.calls.end_batch(*ended))
 
 
-def patch_batches(group_class: Any) -> None:
-    _around(group_class, "_start_coalescing", after=lambda now, *_: now.calls.begin_batch())
-    _around(
-        group_class,
-        "_end_coalescing",
-        after=lambda now, _, work, error: now.calls.end_batch(work, error),
-    )
+def _patch_aborts(dist: Any) -> None:
+    def aborts(now: session.Session, owner: Any) -> None:
+        now.poller.settle(_ABORT_SETTLE_S)
+        now.flights.abort(owner)
+
+    for owner in (dist.ProcessGroup, getattr(dist, "ProcessGroupNCCL", None)):
+        if hasattr(owner, "abort"):
+            around(owner, "abort", aborts)
 
 
-def patch_graphs(graph_class: Any) -> None:
+def _patch_graphs(graph_class: Any) -> None:
+    def capture_begins(now: session.Session, graph: Any) -> None:
+        now.calls.graphs.capture_begins(graph)
+        now.poller.graph_capture(True)
+
+    def capture_ended(now: session.Session, *_: Any) -> None:
+        now.calls.graphs.capture_ends()
+        now.poller.graph_capture(False)
+
     def capture_began(now: session.Session, _: Any, __: Any, error: BaseException | None) -> None:
         if error is not None:
-            now.flights.graph_capture(False)
+            capture_ended(now)
 
-    def replayed(now: session.Session, flight: Any, _: Any, error: BaseException | None) -> None:
+    def replays(now: session.Session, graph: Any) -> Any:
+        contents = now.calls.graphs.contents(graph)
+        return contents, now.calls.begin_replay(contents.has_calls or now.communicators.look())
+
+    def replayed(now: session.Session, begun: Any, _: Any, error: BaseException | None) -> None:
+        contents, flight = begun or (None, None)
         if flight is not None and error is not None:
             now.trace.end(flight.spans[0], error)
         elif flight is not None:
             now.flights.launched(flight, None)
+            if contents.has_optimizer:
+                now.steps.optimizer_replayed()
 
-    _around(
-        graph_class, "capture_begin", lambda now: now.flights.graph_capture(True), capture_began
-    )
-    _around(graph_class, "capture_end", after=lambda now, *_: now.flights.graph_capture(False))
-    _around(graph_class, "replay", lambda now: now.calls.begin_replay(), replayed)
+    around(graph_class, "capture_begin", capture_begins, capture_began)
+    around(graph_class, "capture_end", after=capture_ended)
+    around(graph_class, "replay", replays, replayed)
 
 
 def _patch_training(torch: Any) -> None:
@@ -188,11 +204,16 @@ def _patch_training(torch: Any) -> None:
 
     def after_backward(now: session.Session, *_: Any) -> None:
         now.steps.backward()
-        now.flights.sweep(devices=False)  # DDP has just waited for its calls, in C++.
+        now.flights.holding.backward()
+        now.flights.sweep_host()  # DDP has just waited for its calls, in C++.
+
+    def optimizer_called(now: session.Session, optimizer: Any) -> None:
+        now.calls.graphs.optimizer_called()
+        now.steps.optimizer_called(optimizer)
 
     def after_optimizer(optimizer: Any, *_: Any) -> None:
         if now := session.active():
-            _guarded(now, lambda now: now.steps.optimizer_called(optimizer))
+            guarded(now, optimizer_called, optimizer)
 
-    _around(torch.autograd, "_engine_run_backward", after=after_backward)
+    around(torch.autograd, "_engine_run_backward", after=after_backward)
     register_optimizer_step_post_hook(after_optimizer)

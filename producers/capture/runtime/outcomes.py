@@ -9,9 +9,16 @@ from __future__ import annotations
 
 from typing import Any
 
-SUCCESS = 0
+SUCCESS, TIMEOUT = 0, 1
 _FAILURES = {1: "timed out", 2: "had a communication error", 3: "had an error on another rank"}
 """By the values of torch's WorkResult and ErrorType, which agree."""
+
+
+class NcclError(Exception):
+    """NCCL has failed a call."""
+
+    def __init__(self, outcome: int) -> None:
+        super().__init__(f"NCCL {_FAILURES.get(outcome, 'failed')}")
 
 
 def host_failure(work: Any) -> Exception | None:
@@ -44,11 +51,15 @@ def device_outcome(result: Any, group: Any, device: Any) -> int | None:
     if result is not None and result.done():
         return int(result.value())
     try:
-        backend = group._get_backend(device)
-        return int(getattr(backend, "wrapped_pg", backend).get_error())
+        return int(backend_of(group, device).get_error())
     except (AttributeError, RuntimeError):
         return None if result is None else SUCCESS
 
 
-def device_failure(outcome: int) -> Exception:
-    return RuntimeError(f"NCCL {_FAILURES.get(outcome, 'failed')}")
+def backend_of(group: Any, device: Any) -> Any:
+    """None where the group has none for this device."""
+    try:
+        backend = group._get_backend(device)
+    except (AttributeError, RuntimeError):
+        return None
+    return getattr(backend, "wrapped_pg", backend)

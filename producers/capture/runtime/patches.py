@@ -9,11 +9,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import identity, loaders, operators, session
+from .cuda import Runtime
 from .trace import describe, warn
+from .wrapping import around, guarded
 
 _installed = False
 _off = False
@@ -47,15 +49,18 @@ def process_groups(c10d: Any) -> None:
         if place is None:
             result = real_init(*args, **kwargs)
             _start(arguments, c10d.get_rank(), c10d.get_world_size())
-            return result
-        _start(arguments, *place)
-        with session.phase("init"):
-            return real_init(*args, **kwargs)
+        else:
+            _start(arguments, *place)
+            with session.phase("init"):
+                result = real_init(*args, **kwargs)
+        if now := session.active():
+            guarded(now, lambda now: now.calls.groups.created(c10d.GroupMember.WORLD))
+        return result
 
     @functools.wraps(real_destroy)
     def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
         if now := session.active():
-            now.flights.sweep()
+            now.poller.settle(session.SETTLE_S)
         result = real_destroy(*args, **kwargs)
         if not c10d.is_initialized() and not session.is_helper():
             session.default_group_destroyed()
@@ -63,7 +68,31 @@ def process_groups(c10d: Any) -> None:
 
     c10d.init_process_group = init_process_group
     c10d.destroy_process_group = destroy_process_group
-    _as_phase(c10d, "init", "new_group", "split_group")
+    _watch_new_groups(c10d)
+    _as_phase(c10d, "init", "new_group", "split_group", "shrink_group")
+
+
+def _watch_new_groups(c10d: Any) -> None:
+    """Only these functions make a group of this job's own ranks."""
+
+    def made(now: session.Session, _: Any, group: Any, __: Any) -> None:
+        now.calls.groups.created(group, by_current_numbers=True)
+
+    def derived(now: session.Session, _: Any, group: Any, __: Any) -> None:
+        now.calls.groups.created(group)
+        if group is not None and group is c10d.GroupMember.WORLD:
+            session.default_group_replaced()
+
+    makers = {"new_group": made, "_new_group_with_tag": made}
+    for name, after in {**makers, "split_group": derived, "shrink_group": derived}.items():
+        if hasattr(c10d, name):
+            around(c10d, name, after=after)
+
+
+def symmetric_memory(module: Any) -> None:
+    for name in ("rendezvous", "get_symm_mem_workspace"):
+        if hasattr(module, name):
+            around(module, name, lambda now, _: now.communicators.add("symmetric memory"))
 
 
 def _start(arguments: dict[str, Any], rank: int, world: int) -> None:
@@ -75,8 +104,15 @@ def _start(arguments: dict[str, Any], rank: int, world: int) -> None:
         torch = sys.modules["torch"]
         backend = str(arguments.get("backend") or "").lower()
         on_gpu = "nccl" in backend or (not backend and torch.cuda.device_count() > 0)
-        device = identity.gpu(arguments.get("device_id"), os.environ)
+        index = (
+            identity.likely_index(torch, arguments.get("device_id"), os.environ) if on_gpu else None
+        )
+        device = identity.gpu(index, os.environ)
         meta = identity.meta(rank, world, device, on_gpu, arguments.get("init_method"))
+        if index is not None:
+            # Without a CUDA runtime, torch itself is about to say why NCCL cannot start.
+            with suppress(AttributeError, OSError):
+                meta.update(identity.gpu_fields(Runtime(torch), index, os.environ))
         trace = session.start(torch, meta).trace
     except Exception as error:
         _off = True

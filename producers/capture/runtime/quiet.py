@@ -16,6 +16,7 @@ from typing import Any
 
 from .flights import Flights
 from .loaders import BatchWait
+from .poller import Poller
 from .stacks import Place, places_of, stack_note
 from .trace import Trace
 
@@ -33,12 +34,13 @@ _EFFECTS = ("STORE_", "DELETE_", "POP_TOP", "FOR_ITER", "YIELD_", "LIST_", "SET_
 
 class QuietWatch:
     def __init__(
-        self, trace: Trace, flights: Flights, thread: int, tell: Callable[..., None]
+        self, trace: Trace, flights: Flights, poller: Poller, thread: int, tell: Callable[..., None]
     ) -> None:
         """`tell` sends its keyword arguments to the companion."""
         self.batch_wait: BatchWait | None = None
         """Set while the training thread is inside a DataLoader."""
         self._trace, self._flights, self._thread, self._tell = trace, flights, thread, tell
+        self._poller = poller
         self._progress: tuple[int, int] | None = None
         self._since = self._due = 0.0
         self._written: dict[str, dict[str, Any]] = {}
@@ -74,7 +76,7 @@ class QuietWatch:
         if len(self._seen) >= _MAX_REMEMBERED:
             self._seen.clear()
         self._seen.add(stack)
-        device_busy = self._flights.device_is_busy()
+        device_busy = self._poller.device_is_busy()
         waits = (device_busy or self._flights.unfinished) and self._last_stack in (None, stack)
         threads = threading.enumerate()
         ours = [thread.native_id for thread in threads if thread.name.startswith("rankwatch-")]

@@ -13,8 +13,11 @@ from typing import Any
 from . import identity
 from .calls import Calls
 from .claim import claim
+from .communicators import Communicators
+from .cuda import Gpu, Runtime
 from .ending import Ending
 from .flights import Flights
+from .poller import Poller
 from .quiet import QuietWatch
 from .steps import Steps
 from .trace import Trace, clean, fields
@@ -23,26 +26,30 @@ HEARTBEAT_S = 0.5
 OWNER = "RANKWATCH_TRACED_PID"
 """Set by a rank for its children: a checkpoint worker initialises a process group of its own."""
 _JOIN_S = 2.0
+SETTLE_S = 1.5
 
 current: Session | None = None
 _ending: Ending | None = None
 
 
 class Session:
-    def __init__(self, trace: Trace, torch: Any, enqueues: bool) -> None:
-        self.trace = trace
-        self.flights = Flights(trace, torch.cuda)
-        self.calls = Calls(trace, self.flights, torch)
+    def __init__(self, trace: Trace, torch: Any, meta: dict[str, Any]) -> None:
+        self.trace, self._torch, self._meta = trace, torch, meta
+        self._gpus: dict[int, Gpu] = {}
+        self.flights = Flights(trace)
+        self.poller = Poller(trace, self.flights, self._gpus)
+        self.calls = Calls(trace, self.flights, torch, self._gpu)
         self.steps = Steps(trace)
+        self.communicators = Communicators(trace)
         self.thread = threading.get_ident()
-        self.quiet = QuietWatch(trace, self.flights, self.thread, _tell)
+        self.quiet = QuietWatch(trace, self.flights, self.poller, self.thread, _tell)
         _tell(training_thread=threading.get_native_id())
-        self._enqueues = enqueues
+        self._enqueues = bool(meta["enqueues"])
         self._phases: set[str] = set()
         self._closed = threading.Event()
         self._threads = [
             threading.Thread(target=self._beat, name="rankwatch-heartbeat", daemon=True),
-            threading.Thread(target=self.flights.poll, name="rankwatch-poller", daemon=True),
+            threading.Thread(target=self.poller.run, name="rankwatch-poller", daemon=True),
         ]
         for thread in self._threads:
             thread.start()
@@ -66,31 +73,47 @@ class Session:
             del failure  # It would hold this frame, and with it the program's tensors, in a cycle.
 
     def close(self, ending: dict[str, int], error: dict[str, Any] | None = None) -> None:
-        self.flights.sweep()
+        self.poller.settle(SETTLE_S)
         self.steps.cancel()
         if error is not None:
             self.trace.record("note", kind="error", **error)
         self.trace.close("exit", **ending)
         self._closed.set()
-        self.flights.stop()
+        self.poller.stop()
         # A thread that is inside torch when the interpreter shuts down aborts the process.
         for thread in self._threads:
             thread.join(_JOIN_S)
+
+    def _gpu(self, index: int) -> Gpu:
+        return self._gpus.get(index) or self._new_gpu(index)
+
+    def _new_gpu(self, index: int) -> Gpu:
+        runtime = Runtime(self._torch)
+        if not self._gpus:
+            # Until its first call, the rank's GPU was a guess.
+            used = identity.gpu_fields(runtime, index, os.environ)
+            if any(self._meta.get(key) != value for key, value in used.items()):
+                self.trace.lasting_note(
+                    "gpu", str(used["gpu_uuid"] or used["pci"] or used["device"])
+                )
+        return self._gpus.setdefault(index, Gpu(runtime, index))
 
     def _beat(self) -> None:
         trace = self.trace
         try:
             while trace.on:
-                self.flights.sweep(devices=False)  # For a blocking call that nobody waited for.
+                self.flights.sweep_host()  # For a blocking call that nobody waited for.
                 with trace.lock:
-                    reached = self.flights.reached() if self._enqueues else None
+                    reached = self.poller.reached() if self._enqueues else None
                     newest = trace.last_id if trace.last_id >= 0 else None
                     trace.record("hb", id=newest, reached=reached)
+                if self._enqueues:
+                    self.communicators.look()
                 self.quiet.tick(monotonic())
                 self._closed.wait(HEARTBEAT_S)
         except Exception as error:
             trace.fail(error)
-        self.flights.stop()
+        self.poller.stop()
 
 
 def active() -> Session | None:
@@ -116,7 +139,7 @@ def start(torch: Any, meta: dict[str, Any]) -> Session:
     path = claim(identity.trace_path(os.environ, meta["rank"]), meta["host"])
     trace = Trace(path, max_bytes, meta, _ending.moved)
     try:
-        current = Session(trace, torch, bool(meta["enqueues"]))
+        current = Session(trace, torch, meta)
     except Exception as error:
         trace.fail(error)
         raise
@@ -127,6 +150,12 @@ def default_group_destroyed() -> None:
     os.environ.pop(OWNER, None)  # Its next children may be ranks of their own.
     if _ending is not None:
         _ending.set_work_done(True)
+
+
+def default_group_replaced() -> None:
+    os.environ[OWNER] = str(os.getpid())
+    if _ending is not None:
+        _ending.set_work_done(False)
 
 
 def step() -> AbstractContextManager[None]:

@@ -55,6 +55,11 @@ class Steps:
             self._run += 1
             self._next_step()
 
+    def optimizer_replayed(self) -> None:
+        """A CUDA graph that holds an optimizer's call was replayed, which runs no hook."""
+        if not self._marked_by_hand:
+            self._next_step()
+
     def _takes_lead(self, optimizer: object) -> bool:
         run, self._run = self._run, 0
         if self._yielded_lead or self._framework_step is not None or not 1 < run <= _TAKEOVER_CALLS:

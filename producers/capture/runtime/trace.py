@@ -16,6 +16,8 @@ SEGMENTS = 4
 MAX_NAME_CHARS = 256
 _MAX_TEXT_CHARS = 500
 _RESERVE_BYTES = 16384
+_ENDS_PER_WRITE = 16
+"""So many fit into the smallest segment."""
 
 
 def say(text: str) -> None:
@@ -106,13 +108,22 @@ class Trace:
             self.ends += 1
             self._write(f'{{"ev":"E","ts":{time_ns()},"id":{span}{more}}}\n'.encode())
 
-    def end_on_device(self, span: int, ts: int, dur_ns: int) -> None:
+    def end_on_device(self, ends: list[tuple[int, int, int]]) -> None:
+        """Ends spans, each given with its end and its duration, in few writes."""
+        lines = [f'{{"ev":"E","ts":{ts},"id":{span},"dur_ns":{dur}}}\n' for span, ts, dur in ends]
         with self.lock:
-            self.ends += 1
-            self._write(f'{{"ev":"E","ts":{ts},"id":{span},"dur_ns":{dur_ns}}}\n'.encode())
+            self.ends += len(lines)
+            for at in range(0, len(lines), _ENDS_PER_WRITE):
+                self._write("".join(lines[at : at + _ENDS_PER_WRITE]).encode())
 
     def group(self, name: str, ranks: Iterable[int]) -> None:
-        line = _line("group", group=name, ranks=as_ranges(ranks))
+        self._add_to_header(_line("group", group=name, ranks=as_ranges(ranks)))
+
+    def lasting_note(self, kind: str, text: str) -> None:
+        self._add_to_header(_line("note", kind=kind, text=text))
+
+    def _add_to_header(self, line: bytes) -> None:
+        """Writes a line that each later file repeats."""
         with self.lock:
             self._write(line)
             self._header.append(line)
