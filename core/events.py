@@ -61,6 +61,11 @@ class Meta(_Event, tag="meta"):
     """Calls are enqueued, and the device runs them in order. `dur_ns` on an end implies it."""
     launch: Name | None = None
     """Equal for ranks that were started together. It tells apart live jobs that share a name."""
+    node: Name | None = None
+    """The scheduler's name for the machine, which need not be its host name."""
+    gpu_uuid: Name | None = None
+    pci: Name | None = None
+    """The GPU, as NVML spells it. `device` may be an index that only its container knows."""
 
     @property
     def process(self) -> str:

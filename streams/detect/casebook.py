@@ -206,9 +206,7 @@ class Casebook(msgspec.Struct):
             chain=finding.chain,
             stacks=_stacks(finding, view) or case.incident.stacks,
             pods=sorted({rank.origin.pod for rank in at_fault if rank.origin.pod}),
-            devices=sorted(
-                {str(meta.device) for r in at_fault if (meta := r.window.meta).device is not None}
-            ),
+            devices=sorted({rank.device for rank in at_fault if rank.device is not None}),
             namespace=next((origin.namespace for origin in origins), None),
         )
         case.source, case.place = source, finding.place

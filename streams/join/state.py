@@ -29,6 +29,8 @@ _NESTING = 8
 _COUNT = itemgetter(0)
 _REMEMBERED = 256
 """How many records may wait for a partner that is late or lost."""
+_GRAPH_REPLAY = "cuda_graph"
+_REPLAY_LANE = -2
 OTHER_OPERATIONS = "(other)"
 
 V = TypeVar("V")
@@ -78,6 +80,8 @@ class ProcessState:
     transfers: dict[str, None] = field(default_factory=dict)
     """The operations that are network transfers."""
     facts: Facts = field(default_factory=Facts)
+    replays: int = 0
+    last_replay_id: int = -1
 
     @classmethod
     def start(cls, meta: Meta) -> "ProcessState":
@@ -154,6 +158,8 @@ class ProcessState:
                         self.dropped += 1
                     if event.cat == "step":
                         self._begin_step(event)
+                    elif event.cat == "opaque" and event.name == _GRAPH_REPLAY:
+                        self._begin_replay(event)
                 if self.early_ends and event.id in self.early_ends:
                     self.lost -= 1
                     self.apply([self.early_ends.pop(event.id)])
@@ -215,6 +221,18 @@ class ProcessState:
         self.last_call = event
         if self.pattern is not None:
             index = self.pattern.observe(lane.index, event.name, event.bytes, seq, event.ts)
+            if index is not None:
+                self._end_step(index, event.ts)
+
+    def _begin_replay(self, event: Begin) -> None:
+        """Where graphs are replayed with no call between them, the replays are the pattern."""
+        if self.pattern is None:
+            return
+        no_call_between = self.last_call is None or self.last_call.id < self.last_replay_id
+        self.replays += 1
+        self.last_replay_id = event.id
+        if no_call_between:
+            index = self.pattern.observe(_REPLAY_LANE, event.name, None, self.replays, event.ts)
             if index is not None:
                 self._end_step(index, event.ts)
 

@@ -89,6 +89,38 @@ class View:
             self.seen[condition].append(number)
             if condition is Condition.ALIVE and rank.window.quiet_ns > self.longest_quiet_ns:
                 self.longest_quiet_ns = rank.window.quiet_ns
+        for number in self._silent_waiters():
+            self._conditions[number] = Condition.ALIVE
+            self.seen[Condition.ALIVE].append(number)
+            self.longest_quiet_ns = max(self.longest_quiet_ns, self.ranks[number].window.quiet_ns)
+        if mute := self.seen[Condition.UNRESPONSIVE]:
+            mute[:] = [n for n in mute if self._conditions[n] is Condition.UNRESPONSIVE]
+
+    def _silent_waiters(self) -> list[int]:
+        """Ranks whose heartbeats all stopped in calls, while a live rank has yet to enter one.
+
+        On a GPU, a thread that holds the GIL can block for as long as the device waits. Such
+        ranks are taken to be waiting, until a live rank waits too and the usual rules apply.
+        """
+        windows = ((n, self.ranks[n].window) for n in self.seen[Condition.UNRESPONSIVE])
+        mute = {number: window for number, window in windows if window.enqueues and window.calls}
+        if not mute:
+            return []
+        least_entered: dict[str, int] = {}
+        for number in self.seen[Condition.ALIVE]:
+            window = self.ranks[number].window
+            if window.calls:
+                return []
+            for lane in window.lanes:
+                if lane.peer is None and lane.digest:
+                    known = least_entered.get(lane.digest, lane.entered)
+                    least_entered[lane.digest] = min(known, lane.entered)
+        for window in mute.values():
+            for call in window.calls:
+                lane, seq = window.lanes[call.lane], call.begin.seq or 0
+                if lane.peer is None and least_entered.get(lane.digest, seq + 1) <= seq:
+                    return list(mute)
+        return []
 
     def _proven_wait(self) -> tuple[int | None, bool]:
         attempt = self.attempt

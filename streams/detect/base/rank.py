@@ -49,7 +49,14 @@ class Rank(msgspec.Struct, gc=False):
         unplaced = meta.host is None and "history" in meta.gaps
         if unplaced and (logged := self.note(HOST)):
             return self.origin.node or logged
-        return self.origin.node or (UNKNOWN_HOST if unplaced else self.host)
+        return self.origin.node or meta.node or (UNKNOWN_HOST if unplaced else self.host)
+
+    @property
+    def device(self) -> str | None:
+        """The best name that its trace gives for its GPU."""
+        meta = self.window.meta
+        index = None if meta.device is None else str(meta.device)
+        return self.note("gpu") or meta.gpu_uuid or meta.pci or index
 
     @property
     def calls_done(self) -> int:
@@ -83,6 +90,11 @@ class Rank(msgspec.Struct, gc=False):
     def device_is_stuck(self) -> bool:
         """For a rank that others wait for: it enqueued the call, and its device is not there."""
         return self.window.reached is not None and bool(self.window.calls)
+
+    @property
+    def may_wait_unseen(self) -> bool:
+        """Its device is stuck, perhaps in a library whose communication is not traced."""
+        return self.device_is_stuck and self.note("communicators") is not None
 
     def note(self, kind: str) -> str | None:
         """The text of its latest note of that kind."""

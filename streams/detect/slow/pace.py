@@ -81,7 +81,7 @@ class Pace(msgspec.Struct):
         keep = max if stepless and self.steps > 2 else min
         self.gaps = [keep([gap, *self.gaps])]
         self.latest_gaps = list(self.gaps)
-        self.calls += step.calls
+        self.calls += step.calls or 1  # A repeat without calls is a graph's replay.
         self.elapsed_ns += step.wall_ns if self.steps > 1 else 0
         is_a_step = whole or self.elapsed_ns >= to_ns(rules.stall_min_s)
         enough = not stepless or self.calls >= _CALLS_TO_START

@@ -215,7 +215,7 @@ class Stragglers(PaceDetector):
             verb = agree(len(numbers), "keeps pausing", "keep pausing")
         on_host = sum(rank.node == host for rank in ranks.values())
         whole_host = len(numbers) == on_host > 1
-        evidence = [_describe(number, suspects[number]) for number in numbers[:4]]
+        evidence = [_describe(n, suspects[n], ranks[n].window.enqueues) for n in numbers[:4]]
         if whole_host:
             evidence.append(f"Every rank on {host} is slow, which points at the machine.")
         if worst.usual_wall_ns and worst.pattern == Cause.PERSISTENT:
@@ -268,12 +268,18 @@ def _slow_samples(suspect: _Suspect) -> list[Sample]:
     return [sample for sample in suspect.samples if sample.imposed_ns][-20:] or suspect.samples
 
 
-def _describe(number: int, suspect: _Suspect) -> str:
+def _describe(number: int, suspect: _Suspect, on_gpu: bool) -> str:
     if suspect.pattern == Cause.INTERMITTENT and len(pauses := suspect.pauses) > 1:
         length_ns = median(length for _, length in pauses)
         every = (pauses[-1][0] - pauses[0][0]) / (len(pauses) - 1)
         return f"Rank {number} pauses for {duration(length_ns)} about every {every:.0f} steps."
     samples = _slow_samples(suspect)
+    if on_gpu:  # Calls may overlap compute there, so the time outside them is only part of it.
+        excess_ns = median(sample.excess_ns for sample in samples)
+        return (
+            f"Rank {number} spends {duration(excess_ns)} a step less in communication "
+            "than ranks in the same role, which wait for it there."
+        )
     own_ns = median(sample.own_ns for sample in samples)
     peers_ns = median(sample.own_ns - sample.excess_ns for sample in samples)
     return (

@@ -104,6 +104,8 @@ def evidence(
             f"{name_ranks(call.waiters).capitalize()}: inside {call.label}."
             for call in calls[:_RANKS_DESCRIBED]
         ]
+    if cause == Cause.OPAQUE:
+        lines += _untraced_libraries(calls, view)
     idle = set(view.seen[Condition.ALIVE]).difference(culprits, stall.waiters)
     if culprits and (idle := {n for n in idle if view.ranks[n].window.quiet_ns >= threshold_ns}):
         lines.append(f"Also outside any call, with nobody waiting for them: {name_ranks(idle)}.")
@@ -118,6 +120,18 @@ def evidence(
     else:
         lines.append("The job has not finished starting.")
     return lines
+
+
+def _untraced_libraries(calls: list[Call], view: View) -> list[str]:
+    missing = {number for call in calls for number in call.missing if number in view.ranks}
+    held = sorted(number for number in missing if view.ranks[number].may_wait_unseen)
+    if not held:
+        return []
+    libraries = view.ranks[held[0]].note("communicators")
+    return [
+        f"On {name_ranks(held)} the device has not reached the call. It may be stuck, or wait for "
+        f"another rank inside {libraries}, whose communication is not traced."
+    ]
 
 
 def advice(cause: Cause, culprits: list[int], stall: Stall) -> str:

@@ -80,6 +80,9 @@ class Suspects:
             for number, call in self.roots[Condition.ALIVE].items()
             if self._can_be_blamed(number)
         }
+        # A device may wait, in communication that is not traced, for a rank that is stuck itself.
+        on_host = {n: call for n, call in candidates.items() if not self.ranks[n].device_is_stuck}
+        candidates = on_host or candidates
         quiet = {number: self.ranks[number].window.quiet_ns for number in candidates}
         if max(quiet.values(), default=0) >= self.threshold_ns:
             enough_ns = _ALSO_QUIET * self.threshold_ns
@@ -90,7 +93,8 @@ class Suspects:
 
     def _can_be_blamed(self, number: int) -> bool:
         rank = self.ranks[number]
-        return not (rank.opaque or rank.window.unseen_begin or self.is_excused(number))
+        hidden = rank.opaque or rank.window.unseen_begin or rank.may_wait_unseen
+        return not (hidden or self.is_excused(number))
 
     def past_all_patience(self) -> bool:
         rules = self.view.rules
