@@ -29,7 +29,7 @@ WAITS = [
     "while not os.getpid() < 0: pass",
     "subprocess.run(['sleep', '600'])",
     "time.sleep(0.2); ctypes.PyDLL(None).sleep(600)",
-    f"session.current.flights.device_is_busy = lambda: True\n{BURN}",
+    f"session.current.poller.device_is_busy = lambda: True\n{BURN}",
     f"os.environ['RANKWATCH_JOB'] = 'peer'; subprocess.run([sys.executable, '-c', {PEER!r}])",
 ]
 

@@ -80,6 +80,8 @@ class Flights:
                 self.write_ends(flight, fault)
                 return
         self.add(flight)
+        if work is not None and flight.work is None and flight.result is None:
+            self.cancel(flight)  # This torch has no other way to tell its end.
         polled = not to_python if flight.on_device else not flight.blocking
         if polled and flight.work is not None and not self.hurry.is_set():
             self.hurry.set()
