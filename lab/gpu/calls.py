@@ -91,9 +91,9 @@ def ddp_start(rank):
     model = torch.nn.Sequential(*[Layer(0, _LARGE // 2) for _ in range(24)])
     for parameter in list(model.parameters())[1:]:
         parameter.requires_grad_(False)
-    wrapped = DistributedDataParallel(model)
+    DistributedDataParallel(model)
     kernel(2000)
-    dist._broadcast_coalesced(dist.group.WORLD, list(wrapped.parameters()), 4 * _LARGE, 0)
+    dist._broadcast_coalesced(dist.group.WORLD, list(model.state_dict().values()), 4 * _LARGE, 0)
     for wait in ("wait", "synchronize"):
         kernel(500)
         for _ in range(6):

@@ -151,6 +151,7 @@ def weight_update(rank):
         rank.init(eager=False, world_size=rank.world - 1)
     if is_engine or rank.number == 0:
         store, timeout = dist.FileStore("weight-store", 2), datetime.timedelta(minutes=10)
+        dist.group.WORLD.bound_device_id = None  # Or torch 2.16 would split the default group.
         group, _ = c10d._new_process_group_helper(
             2,
             int(is_engine),

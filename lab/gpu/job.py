@@ -42,6 +42,7 @@ def environment(machine: Machine, folder: Path, capture: Path | None) -> dict[st
     path = [*machine.packages, ROOT]
     if machine.simulation:
         env.pop("CUDA_VISIBLE_DEVICES", None)
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every job would compile torch again.
         env.update(LD_LIBRARY_PATH=str(machine.simulation), SIM_DIR=str(folder))
     elif env.get("PYTHONPATH"):
         path.append(env["PYTHONPATH"])

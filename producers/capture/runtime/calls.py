@@ -89,13 +89,14 @@ class Calls:
             self.graphs.call_captured()
             return None
         flight = _on_device(self._begin_span(operator, args, group), gpu, start)
-        flight.group = process_group
+        flight.group, flight.blocking = process_group, operator.blocks(args)
         return flight
 
     def returned(self, flight: Flight, args: Any, work: Any, to_python: bool) -> None:
         """`to_python` says that the Work goes to Python code, whose wait we will see."""
         batch = self._batch_of(flight) if self._batches and flight.on_device else None
-        if flight.on_device and (work is not None or batch is not None):
+        # Functional collectives, which are awaited by their tensors, never block.
+        if batch is not None or (flight.on_device and not flight.blocking and work is not None):
             flight.storages = [storage_id(tensor) for tensor in _tensors(args[0])]
         if batch is not None:
             batch.append(flight)

@@ -22,7 +22,7 @@ class Flight:
     """One call, or a batch of them that is launched as one."""
 
     blocking = False
-    """A call on the host that the program waits for at once, which needs no poller."""
+    """The program waits for it at once. On the host it then needs no poller."""
     then: Callable[[Any], None] | None = None
     """Is given the Work after a call on the host has succeeded."""
     work: Any = None
@@ -94,14 +94,18 @@ class Flights:
         if len(flights) > MAX_FLIGHTS:
             self._give_up_oldest(flights)
         # Each round of the poller takes the GIL from the program.
-        if not (flight.blocking or self.wake.is_set()):
+        if (flight.on_device or not flight.blocking) and not self.wake.is_set():
             self.wake.set()
 
     def wait(
         self, flights: list[Flight], wait: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Runs the program's own wait for these flights."""
-        before = [self._mark(flight) if flight.on_device else None for flight in flights]
+        # A blocking call may lie on this very stream, so its time counts from its `start`.
+        before = [
+            (flight.start if flight.blocking else self._mark(flight)) if flight.on_device else None
+            for flight in flights
+        ]
         try:
             result = wait(*args, **kwargs)
         except Exception as error:

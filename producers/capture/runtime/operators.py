@@ -183,16 +183,19 @@ def _patch_graphs(graph_class: Any) -> None:
 
     def replays(now: session.Session, graph: Any) -> Any:
         contents = now.calls.graphs.contents(graph)
-        return contents, now.calls.begin_replay(contents.has_calls or now.communicators.look())
+        flight = now.calls.begin_replay(contents.has_calls or now.communicators.look())
+        return flight and (contents, flight)
 
     def replayed(now: session.Session, begun: Any, _: Any, error: BaseException | None) -> None:
-        contents, flight = begun or (None, None)
-        if flight is not None and error is not None:
+        if begun is None:
+            return
+        contents, flight = begun
+        if error is not None:
             now.trace.end(flight.spans[0], error)
-        elif flight is not None:
-            now.flights.launched(flight, None)
-            if contents.has_optimizer:
-                now.steps.optimizer_replayed()
+            return
+        now.flights.launched(flight, None)
+        if contents.has_optimizer:
+            now.steps.optimizer_replayed()
 
     around(graph_class, "capture_begin", capture_begins, capture_began)
     around(graph_class, "capture_end", after=capture_ended)
