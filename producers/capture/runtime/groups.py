@@ -31,6 +31,7 @@ class Groups:
         self._world: str | None = None
         self._survivors: list[int] | None = None
         """The first numbers of the ranks that are left, once the default group was shrunk."""
+        self._shrinks = 0
 
     def created(self, process_group: Any, by_current_numbers: bool = False) -> None:
         """Shrinking the default group renumbers the ranks. The trace keeps their first numbers."""
@@ -46,7 +47,9 @@ class Groups:
             if self._world is None:
                 self._world = key
             else:
-                self._survivors = ranks
+                self._survivors, self._shrinks = ranks, self._shrinks + 1
+                self._used.clear()
+                self._members.clear()
         if self._members.get(key) != ranks:
             self._members[key] = ranks
             self._used.pop(key, None)
@@ -63,7 +66,10 @@ class Groups:
         if len(self._used) >= MAX_GROUPS:
             self._trace.turn_off(f"this rank uses more than {MAX_GROUPS} process groups")
             return None
-        name = "world" if key == self._world else _name(key, process_group)
+        if self._shrinks:  # torch has destroyed all earlier groups, and uses their keys again.
+            name = f"{_name(key, process_group)[:128]}~{self._shrinks}"
+        else:
+            name = "world" if key == self._world else _name(key, process_group)
         group = Group(name, self._members.get(key), self._is_gloo(process_group))
         with self._trace.lock:
             if self._used.setdefault(key, group) is group and group.ranks is not None:
