@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
-from rankwatch.ports import Lease, StateStore
+from rankwatch.ports import Flow, Lease, StateStore
 from rankwatch.producers.identity import identity_of
 from rankwatch.producers.polled import Polled
 from rankwatch.producers.tailer import Tailer
@@ -145,10 +145,10 @@ class _GuestStore:
     handover: Handover
 
     async def report_health(
-        self, worker: str, counters: Mapping[str, int], kafka_heard: bool
+        self, worker: str, counters: Mapping[str, int], kafka_heard: bool, flow: Flow | None = None
     ) -> None:
         # Among the workers of a shared Redis, a guest would hide that they have all died.
-        await self.alerts.report_health(worker, counters, kafka_heard)
+        await self.alerts.report_health(worker, counters, kafka_heard, flow)
 
     async def claim(self, stage: str, partition: int) -> Lease:
         alerts = await self.alerts.claim(stage, partition)

@@ -30,12 +30,13 @@ class Probes:
     """Alive and not ready, until there is a `subject`."""
 
     subject: Subject | None = None
+    why_waiting = "it waits for Kafka and Redis"
 
     def answer(self, path: str) -> tuple[HTTPStatus, str]:
         if path == "/healthz":
             reason = self.subject.why_stalled() if self.subject else None
         elif path == "/readyz":
-            reason = self.subject.why_unready() if self.subject else "it waits for Kafka and Redis"
+            reason = self.subject.why_unready() if self.subject else self.why_waiting
         else:
             return HTTPStatus.NOT_FOUND, "there are only /healthz and /readyz"
         return (HTTPStatus.SERVICE_UNAVAILABLE, reason) if reason else (HTTPStatus.OK, "ok")

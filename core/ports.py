@@ -3,12 +3,25 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+import msgspec
+
 from rankwatch.incidents import Change
 from rankwatch.status import JobReport
 
 
 class FencedError(Exception):
     """Another worker has claimed the partition since we did."""
+
+
+class Flow(msgspec.Struct, frozen=True):
+    """Whether verdicts flow through a worker."""
+
+    partitions: int
+    """How many it holds, of both topics."""
+    lag_s: float = 0
+    """For how long its slowest partition has been behind."""
+    problem: str | None = None
+    """Why its verdicts are missing or late. It names no job."""
 
 
 class Lease(Protocol):
@@ -35,6 +48,6 @@ class StateStore(Protocol):
         """Take over a partition of the `join` or `detect` stage, fencing its former owner."""
 
     async def report_health(
-        self, worker: str, counters: Mapping[str, int], kafka_heard: bool
+        self, worker: str, counters: Mapping[str, int], kafka_heard: bool, flow: Flow | None = None
     ) -> None:
         """Say that `worker` is alive. Raises ServiceError while the store is unreachable."""

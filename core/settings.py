@@ -38,6 +38,8 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     redis: str | None = None
     redis_password: str | None = None
     redis_ca: str | None = None
+    redis_sentinels: str | None = None
+    redis_sentinel_password: str | None = None
     prefix: Prefix = "rankwatch"
     partitions: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 8
     replication: Annotated[int, msgspec.Meta(ge=1, le=16)] | None = None
@@ -126,6 +128,10 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     @property
     def windows_topic(self) -> str:
         return f"{self.prefix}.windows"
+
+    @property
+    def workers_group(self) -> str:
+        return f"{self.prefix}.workers"
 
 
 def _listed(value: str | tuple[str, ...]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from rankwatch.cli.checks.finding import PATIENCE_S, Finding, failure, in_thread
 from rankwatch.errors import RankwatchError, ServiceError, SettingsError
+from rankwatch.producers.kafka.rights import MissingRightError, Role
 from rankwatch.producers.kafka.survey import Survey, Topic, survey
 from rankwatch.settings import Settings
 from rankwatch.units import counted
@@ -14,12 +15,12 @@ from rankwatch.units import counted
 _USUAL_LAG_PER_S = 2000
 
 
-async def look(settings: Settings) -> Survey | Finding:
+async def look(settings: Settings, role: Role) -> Survey | Finding:
     if not settings.kafka:
         detail = "not configured; `tail` and `worker` need RANKWATCH_KAFKA"
         return Finding("kafka", "skipped", detail)
     try:
-        return await in_thread(lambda: survey(settings))
+        return await in_thread(lambda: survey(settings, role))
     except asyncio.TimeoutError:
         remedy = "check that the addresses in its advertised.listeners can be reached from here"
         return failure("kafka", ServiceError(f"no answer in {PATIENCE_S} s: {remedy}"))
@@ -27,20 +28,29 @@ async def look(settings: Settings) -> Survey | Finding:
         return failure("kafka", error)
 
 
-def judge(found: Survey, settings: Settings, built_on: Mapping[str, int]) -> Iterator[Finding]:
+def judge(
+    found: Survey, settings: Settings, role: Role, built_on: Mapping[str, int]
+) -> Iterator[Finding]:
     """`built_on` holds the partition counts that Redis remembers."""
     yield Finding("kafka", "ok", f"reachable, with {counted(found.brokers, 'broker')}")
     if settings.kafka_sasl == "PLAIN" and not settings.kafka_tls:
         detail = "PLAIN without TLS sends the password in the clear"
         fix = "use a SASL_SSL listener, with RANKWATCH_KAFKA_TLS=true"
         yield Finding("kafka.security", "warning", detail, fix)
-    present = {topic.name for topic in found.topics}
+    if found.missing_rights:
+        yield failure("kafka.rights", MissingRightError(found.missing_rights))
+    else:
+        yield Finding("kafka.rights", "ok", f"no right of a {role} is denied")
+    present = {topic.name for topic in found.topics}.union(found.hidden_topics)
     for name in (settings.events_topic, settings.windows_topic):
         if name not in present:
             fix = "start `worker` or `tail`, which create it, or check RANKWATCH_PREFIX"
             yield Finding("kafka.topics", "warning", f"{name} does not exist", fix)
     for topic in found.topics:
         yield _topic(topic, found.brokers, settings, built_on.get(topic.name))
+    if found.workers is None:
+        yield Finding("kafka.workers", "skipped", "this user may not see the workers or their lag")
+        return
     if found.workers:
         yield Finding("kafka.workers", "ok", f"{counted(found.workers, 'worker')} consuming")
     else:

@@ -1,7 +1,7 @@
 """Checks Redis: that it takes writes, and keeps what it is given."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.connection import connect, service_errors
 from rankwatch.sinks.redis.overrides import Overrides
-from rankwatch.sinks.redis.queries import Queries
+from rankwatch.sinks.redis.queries import Queries, Workers
 from rankwatch.tasks import timeout
 from rankwatch.units import counted
 
@@ -63,6 +63,7 @@ async def _inspect(client: Redis, settings: Settings, result: Result) -> None:
     add(_persistence(info, saving.get("save")))
     for topic, count in stored.items():
         result.partitions[topic.decode()] = layout.decode(count, int, keys.partitions)
+    result.findings += _flow(await Queries(client, settings).workers())
     overrides = Overrides(client, settings)
     await overrides.load()
     for problem in overrides.problems:
@@ -72,6 +73,16 @@ async def _inspect(client: Redis, settings: Settings, result: Result) -> None:
         detail = f"{counted(len(errors), 'alert')} lately given up; last, {errors[0]}"
         fix = "mend that sink, then prove it with `rankwatch doctor --send-test`"
         add(Finding("redis.deliveries", "warning", detail, fix))
+
+
+def _flow(workers: Workers) -> Iterator[Finding]:
+    check, fix = "workers.flow", "read the workers' logs and /readyz"
+    for problem in workers.problems:
+        yield Finding(check, "failed", problem, fix, ServiceError.exit_code)
+    if workers.gap:
+        yield Finding(check, "warning", workers.gap, fix)
+    elif workers.alive and not workers.problems:
+        yield Finding(check, "ok", f"{counted(len(workers.alive), 'worker')} with no problem")
 
 
 async def _if_allowed(question: Awaitable[Any]) -> dict[str, Any]:

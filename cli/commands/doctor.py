@@ -13,6 +13,7 @@ from rankwatch.cli import config, output
 from rankwatch.cli.checks import kafka, redis, sinks, traces
 from rankwatch.cli.checks.finding import Finding, failure
 from rankwatch.errors import SettingsError
+from rankwatch.producers.kafka.rights import Role
 from rankwatch.settings import Settings
 from rankwatch.text import printable
 from rankwatch.units import counted
@@ -23,9 +24,14 @@ _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"
 @click.command("doctor")
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=Path)
 @click.option("--send-test", is_flag=True, help="Send a test alert to every sink.")
+@click.option(
+    "--role",
+    type=click.Choice(["producer", "worker"]),
+    help="Whose rights in Kafka to test.  [default: worker if RANKWATCH_REDIS is set]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 @output.interruptible()
-def command(paths: tuple[Path, ...], send_test: bool, as_json: bool) -> None:
+def command(paths: tuple[Path, ...], send_test: bool, role: Role | None, as_json: bool) -> None:
     """Check the settings, Kafka, Redis, the alert sinks, and the traces in each PATH.
 
     Exits 2 for a wrong setting or path, and 3 for a service that cannot be used. Warnings, and
@@ -38,16 +44,19 @@ def command(paths: tuple[Path, ...], send_test: bool, as_json: bool) -> None:
     except SettingsError as error:
         findings = [failure("settings", error)]
     else:
-        findings = asyncio.run(examine(settings, paths, send_test))
+        findings = asyncio.run(examine(settings, paths, send_test, role))
     with output.reader_may_leave():
         (_print_json if as_json else _print_text)(findings)
     sys.exit(max(finding.exit_code for finding in findings))
 
 
-async def examine(settings: Settings, paths: Sequence[Path], send_test: bool) -> list[Finding]:
+async def examine(
+    settings: Settings, paths: Sequence[Path], send_test: bool, role: Role | None = None
+) -> list[Finding]:
     """All checks run at once, so that several outages take no longer than one."""
+    role = role or ("worker" if settings.redis else "producer")
     in_kafka, in_redis, alerts, folders = await asyncio.gather(
-        kafka.look(settings),
+        kafka.look(settings, role),
         redis.look(settings),
         sinks.look(settings, send_test),
         asyncio.gather(*(traces.look(path, settings) for path in paths)),
@@ -56,7 +65,7 @@ async def examine(settings: Settings, paths: Sequence[Path], send_test: bool) ->
     if isinstance(in_kafka, Finding):
         findings.append(in_kafka)
     else:
-        findings += kafka.judge(in_kafka, settings, in_redis.partitions)
+        findings += kafka.judge(in_kafka, settings, role, in_redis.partitions)
     findings += [*in_redis.findings, *alerts, *(each for folder in folders for each in folder)]
     if not paths:
         findings.append(Finding("traces", "skipped", "no PATH was given"))

@@ -19,7 +19,7 @@ from rankwatch.sinks.redis.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.redis.brief import Brief
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.layout import DeliveryError
-from rankwatch.sinks.redis.queries import STALE_AFTER_NS, Culprit, JobPage, Queries
+from rankwatch.sinks.redis.queries import STALE_AFTER_NS, Culprit, JobPage, Queries, Workers
 from rankwatch.sinks.redis.silences import Silence, Silences
 from rankwatch.status import JobStatus, RankStatus
 from rankwatch.units import counted, duration
@@ -29,6 +29,7 @@ _HOSTS_BELOW_JOBS = 5
 _LISTED_HOSTS = 50
 _SEARCHED_ALERTS = 100
 _SEARCHED_NAMES = 2000
+_LISTED_WORKERS = 3
 _PAGE = 200
 _REFRESH_S = 1
 
@@ -88,6 +89,7 @@ class _Answer:
     silences: list[Silence] = field(default_factory=list)
     shadowed: list[AlertRecord] = field(default_factory=list)
     undelivered: list[DeliveryError] = field(default_factory=list)
+    workers: Workers = field(default_factory=lambda: Workers([], None))
 
 
 async def _run(question: _Question, watch: bool) -> None:
@@ -140,6 +142,7 @@ async def _ask(client: Redis, question: _Question) -> _Answer:
     answer.shadowed = [a for a in alerts if a.outcome == "shadow" and name in (None, a.job)]
     errors = await queries.delivery_errors()
     answer.undelivered = [e for e in errors if name is None or e.job in (None, name)]
+    answer.workers = await queries.workers()
     return answer
 
 
@@ -209,6 +212,9 @@ def _print_for_people(question: _Question, answer: _Answer) -> None:
 
 def _notes(answer: _Answer) -> Iterator[str]:
     yield from _stale(answer.jobs)
+    yield from answer.workers.problems[:_LISTED_WORKERS]
+    if answer.workers.gap:
+        yield answer.workers.gap
     # An alert that was given up leaves its channel silent, so this is where people learn of it.
     for sink in sorted({error.sink for error in answer.undelivered}):
         lost = [error for error in answer.undelivered if error.sink == sink]

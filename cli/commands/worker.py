@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import importlib.util
+import logging
 import math
 import shlex
 import sys
@@ -14,6 +15,7 @@ from rankwatch.cli.lifetime import SERVICE_WAIT_S, once_reachable, run_until_sig
 from rankwatch.cli.probes import Probes, answering_probes
 from rankwatch.errors import RankwatchError, ServiceError
 from rankwatch.producers.kafka.client import bootstrap_servers, ensure_topics, partition_counts
+from rankwatch.producers.kafka.rights import MissingRightError
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers
@@ -22,6 +24,8 @@ from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.detect.judge import relax_collector
 from rankwatch.tasks import first_to_end
+
+log = logging.getLogger(__name__)
 
 
 @click.command("worker")
@@ -60,26 +64,33 @@ async def work(
     """Run until cancelled. Kafka and Redis get `wait_s` to appear."""
     from rankwatch.streams.agents.worker import Worker  # The plain install has no Faust.
 
+    probes = probes or Probes()
     servers = bootstrap_servers(settings)
     kafka_security(settings)  # A wrong setting must not wait for Redis.
     async with connect(settings) as client:
         sinks = configured_sinks(client, settings)
         store = RedisStore(client, settings)
-        counts = await once_reachable(lambda: _prepare(settings, store), wait_s)
+        counts = await once_reachable(lambda: _prepare(settings, store, probes), wait_s)
         overrides = Overrides(client, settings)
         await overrides.refresh()  # Or the first verdicts would be reached without them.
         partitions = counts[settings.windows_topic]
         worker = Worker(settings, store, servers, partitions, overrides.rules_for)
-        if probes:
-            probes.subject = worker
+        probes.subject = worker
         await first_to_end(
             worker.run(), run_notifiers(client, settings, sinks=sinks), overrides.refresh_forever()
         )
 
 
-async def _prepare(settings: Settings, store: RedisStore) -> dict[str, int]:
+async def _prepare(settings: Settings, store: RedisStore, probes: Probes) -> dict[str, int]:
     await store.ping()
-    await asyncio.to_thread(ensure_topics, settings)
+    try:
+        await asyncio.to_thread(ensure_topics, settings, "worker")
+    except MissingRightError as error:
+        # The caller logs only the first reason for waiting, which may have been another.
+        if probes.why_waiting != str(error):
+            log.warning("%s", error)
+        probes.why_waiting = str(error)
+        raise
     counts = await asyncio.to_thread(partition_counts, settings)
     for topic in (settings.events_topic, settings.windows_topic):
         if not counts.get(topic):

@@ -6,6 +6,7 @@ from typing import Any
 from kafka import TopicPartition
 
 from rankwatch.producers.kafka.client import admin_client
+from rankwatch.producers.kafka.rights import Role, denies, is_hidden, missing_rights
 from rankwatch.settings import Settings
 
 _LATEST, _EARLIEST = -1, -2
@@ -25,22 +26,29 @@ class Topic:
 class Survey:
     brokers: int
     topics: list[Topic]
-    workers: int
+    workers: int | None
+    """None, and the lag is unknown, where ACLs hide the workers' group."""
+    missing_rights: list[str]
+    hidden_topics: list[str]
 
 
-def survey(settings: Settings) -> Survey:
+def survey(settings: Settings, role: Role) -> Survey:
     """Raises ServiceError."""
-    group = f"{settings.prefix}.workers"
+    group = settings.workers_group
     with admin_client(settings) as admin:
         brokers = len(admin.describe_cluster()["brokers"])
-        ours = sorted({settings.events_topic, settings.windows_topic} & set(admin.list_topics()))
+        asked = admin.describe_topics([settings.events_topic, settings.windows_topic])
+        hidden = [topic["name"] for topic in asked if is_hidden(topic)]
+        missing = missing_rights(admin, settings, role)
         # Asking about an unknown group would make a new cluster create its offsets topic.
         known = any(each["group_id"] == group for each in admin.list_groups())
-        workers = len(admin.describe_groups([group])[group]["members"]) if known else 0
-        commits = admin.list_group_offsets(group)[group] if known else {}
-        described = admin.describe_topics(ours) if ours else []
-        topics = [_topic(admin, each, commits) for each in described]
-    return Survey(brokers, sorted(topics, key=lambda topic: topic.name), workers)
+        restricted = missing or hidden or any(denies(topic, "Read") for topic in asked)
+        workers, commits = None if restricted else 0, {}
+        if known and not restricted:
+            workers = len(admin.describe_groups([group])[group]["members"])
+            commits = admin.list_group_offsets(group)[group]
+        topics = [_topic(admin, each, commits) for each in asked if each["partitions"]]
+    return Survey(brokers, sorted(topics, key=lambda topic: topic.name), workers, missing, hidden)
 
 
 def _topic(admin: Any, topic: dict[str, Any], commits: dict[TopicPartition, Any]) -> Topic:

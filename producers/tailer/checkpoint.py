@@ -18,7 +18,7 @@ class Checkpoint(msgspec.Struct):
 
     v: int = VERSION
     sent: dict[str, Count] = {}
-    """By `Chunk.file`, how many events have been handed out."""
+    """By `Chunk.file`, how many events have been handed out. Also each process's next span id."""
     seeds: dict[str, list[Event]] = {}
     """By path, the meta and groups of its writer, which a truncation takes away."""
 

@@ -16,6 +16,8 @@ MAX_OPEN_FILES = 512
 MOVED_GRACE_NS = 30_000_000_000
 DELETED_GRACE_NS = 5_000_000_000
 DELETED_DEADLINE_NS = 120_000_000_000
+ROTATED_AWAY_BYTES = 4 << 20
+"""Of one rank's files that a rotation has deleted, this much is held open to be read."""
 _SMALL_TREE = 256
 _SCAN_PAUSE_PER_ENTRY_NS = 500_000
 _LONGEST_SCAN_PAUSE_NS = 2_000_000_000
@@ -57,6 +59,7 @@ class Files:
                 self.used(trace)
             if not trace.listed and self._expired(inode, trace, now_ns):
                 self._drop(inode, trace)
+        self._free_rotated()
 
     def used(self, trace: Trace) -> None:
         """To be called after anything that may have opened the file."""
@@ -108,6 +111,25 @@ class Files:
             trace.listed = inode in found
             if trace.listed:
                 trace.reader.path, trace.active_ns = found[inode], now_ns
+
+    def _free_rotated(self) -> None:
+        """A rank deletes its oldest file to stay within its cap, and an open descriptor keeps the
+        space in use. On a memory volume, that is the trainer's memory.
+        """
+        deleted = [(inode, trace) for inode, trace in self._traces.items() if trace.reader.deleted]
+        if not deleted:
+            return
+        room = {
+            (trace.roster, trace.place.series): ROTATED_AWAY_BYTES
+            for trace in self
+            if trace.listed and not trace.reader.deleted
+        }
+        for inode, trace in sorted(deleted, key=lambda item: item[1].place.opened_ts):
+            series = trace.roster, trace.place.series
+            if series in room and trace.is_native:
+                room[series] -= trace.reader.size
+                if room[series] < 0:
+                    self._drop(inode, trace)
 
     def _expired(self, inode: Inode, trace: Trace, now_ns: int) -> bool:
         deleted = trace.reader.deleted or trace.failed

@@ -11,7 +11,7 @@ from rankwatch.events import Meta
 from rankwatch.limits import MAX_PROCESSES_PER_HOST
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer.locality import Locality
-from rankwatch.producers.tailer.writer import Writer
+from rankwatch.producers.tailer.writer import Writer, digest
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,11 @@ class Roster:
         self.notice(meta)
         only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else None
         process = self.processes[meta.process] = Writer(
-            meta, self._identity.job(meta.job, only), self._locality.host(meta), now_ns
+            meta,
+            self._identity.job(meta.job, only),
+            self._locality.host(meta),
+            now_ns,
+            self.sent_before(_next_id_key(meta)),
         )
         return process
 
@@ -73,7 +77,8 @@ class Roster:
 
     def sent(self) -> dict[str, int]:
         parts = (part for process in self.processes.values() for part in process.parts.values())
-        return self._sent_before | {part.name: part.sent for part in parts}
+        next_ids = {_next_id_key(p.meta): p.next_id for p in self.processes.values() if p.next_id}
+        return self._sent_before | {part.name: part.sent for part in parts} | next_ids
 
     def batches(
         self, now_ns: int, skips: Iterable[tuple[Writer, Skips]], goodbye: bool
@@ -115,6 +120,10 @@ class Roster:
 
     def _key(self, process: Writer) -> _Key:
         return process.job, process.host
+
+
+def _next_id_key(meta: Meta) -> str:
+    return digest(meta.process, "next id")
 
 
 def _is_live(process: Writer, now_ns: int) -> bool:

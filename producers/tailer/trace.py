@@ -101,6 +101,10 @@ class Trace:
         return self._decoder.rejected is not None
 
     @property
+    def is_native(self) -> bool:
+        return self.place.meta is not None and self.place.meta.source == NativeReader.name
+
+    @property
     def unread(self) -> int:
         return 0 if self.rejected or self._abandoned else self.reader.unread
 

@@ -1,8 +1,10 @@
 """What has been read of one traced process, over all its files, and the chunks that tell of it."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import msgspec
 
@@ -10,8 +12,11 @@ from rankwatch.batches import Chunk
 from rankwatch.events import Begin, Event, Exit, Group, Meta, Off
 from rankwatch.limits import MAX_FILES, MAX_GROUPS
 from rankwatch.pairing import pair
+from rankwatch.producers.formats.native import NativeReader
 
 STANDING_EVERY_NS = 15_000_000_000
+_IDS_IN_A_ROW = 8
+"""After this many consecutive span ids, a process is taken to leave none out."""
 
 
 def digest(*parts: object) -> str:
@@ -43,7 +48,7 @@ class Sight:
 class Writer:
     """A traced process, as the tailer knows it from the files that it writes."""
 
-    def __init__(self, meta: Meta, job: str, host: str, now_ns: int) -> None:
+    def __init__(self, meta: Meta, job: str, host: str, now_ns: int, next_id: int = 0) -> None:
         self.meta = meta
         self.job = job
         self.host = host
@@ -57,6 +62,10 @@ class Writer:
         self.sight = Sight(behind=True, age_ns=0, looked_ns=now_ns)
         self.seen_ns = now_ns
         """When it last had a file."""
+        self.next_id = next_id
+        """The id of its next span, or 0 unless its ids are known to be consecutive."""
+        self._last_ids: deque[int] = deque(maxlen=_IDS_IN_A_ROW)
+        self._may_have_gap = True
         self._open: dict[int, Begin] = {}
         self._newest = Part(digest(meta.process), opened_ts=-1, sent=0)
         self._chunks: list[Chunk] = []
@@ -98,6 +107,9 @@ class Writer:
         self.remember(events[part.seen - first : part.sent - first])
         if end > part.sent:
             fresh = events[part.sent - first :]
+            self._may_have_gap |= part.sent == 0
+            if self.meta.source == NativeReader.name and part is self._newest:
+                self._count_lost_spans(fresh)
             if self._chunks and self._chunks[-1].file == part.name:
                 self._chunks[-1].events += fresh
             else:
@@ -107,6 +119,27 @@ class Writer:
             part.sent = end
         part.seen = end
         self.active_ns, self._idle_ns = now_ns, 0
+
+    def _count_lost_spans(self, fresh: list[Event]) -> None:
+        """Reports the spans between two files, which were deleted or truncated before being read.
+
+        The report is an empty chunk of a file that does not exist. The workers count the records
+        before its position as lost, and only once.
+        """
+        ids = (event.id for event in reversed(fresh) if type(event) is Begin)
+        last_ids = list(islice(ids, _IDS_IN_A_ROW))
+        if not last_ids:
+            return
+        first_id = next(event.id for event in fresh if type(event) is Begin)
+        if self._may_have_gap and 0 < self.next_id < first_id:
+            records = min(2 * (first_id - self.next_id), 2**53)
+            self._chunks.append(Chunk(self.meta, digest(self.meta.process, first_id), records))
+            self._last_ids.clear()
+        self._may_have_gap = False
+        self._last_ids.extend(reversed(last_ids))
+        oldest, newest = self._last_ids[0], self._last_ids[-1]
+        in_a_row = newest - oldest + 1 == len(self._last_ids) == _IDS_IN_A_ROW
+        self.next_id = newest + 1 if in_a_row else 0
 
     def chunks(self, now_ns: int) -> list[Chunk]:
         """The news since the last call, or else a heartbeat."""

@@ -12,18 +12,21 @@ from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis, SSLConnection
 from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import MasterNotFoundError, SentinelManagedConnection
 from redis.backoff import NoBackoff
 
 from rankwatch.errors import ServiceError, SettingsError
 from rankwatch.security import RefusedError, credential, distrust, present_certificate, tls_context
 from rankwatch.settings import Settings
+from rankwatch.sinks.redis.failover import DemotedError, FollowsPrimary, SentinelPool, sentinels
 from rankwatch.tasks import first_to_end
 from rankwatch.text import printable
 
 CONNECT_TIMEOUT_S = 3
-REPLY_TIMEOUT_S = 10
+REPLY_TIMEOUT_S = 5
 
 _FORM = "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]"
+_POOL_OWN = ("maint", "orig_")
 
 
 class _Cancellable(AbstractConnection):
@@ -47,6 +50,10 @@ class _VerifiedConnection(SSLConnection):
         self.ssl_context.context = tls
 
 
+class _VerifiedManagedConnection(SentinelManagedConnection, _VerifiedConnection):
+    pass
+
+
 def connect(settings: Settings) -> Redis:
     """A client for the configured Redis. It dials on first use."""
     if not settings.redis:
@@ -54,16 +61,18 @@ def connect(settings: Settings) -> Redis:
     url = settings.redis.strip()
     try:
         _check(url)
-        client = Redis.from_url(
+        pool = ConnectionPool.from_url(
             url,
             socket_connect_timeout=CONNECT_TIMEOUT_S,
             socket_timeout=REPLY_TIMEOUT_S,
             # One retry replaces a connection that a restart broke. Callers wait out the rest.
             retry=Retry(NoBackoff(), 1, supported_errors=(exceptions.ConnectionError,)),
         )
-        pool = client.connection_pool
         _secure(pool, settings)
-        pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
+        if settings.redis_sentinels:
+            pool = _through_sentinels(pool, settings.redis_sentinels, settings)
+        bases = (_Cancellable, FollowsPrimary, pool.connection_class)
+        pool.connection_class = type("Connection", bases, {"pool": pool})
         # Refuses unknown options now, not mid-run.
         pool.make_connection()  # type: ignore[no-untyped-call]
     except (ValueError, TypeError, exceptions.RedisError):
@@ -72,7 +81,7 @@ def connect(settings: Settings) -> Redis:
             f"RANKWATCH_REDIS is not a usable Redis URL: write it as {_FORM} (rediss:// for TLS), "
             "with the password percent-encoded"
         ) from None
-    return client
+    return Redis.from_pool(pool)
 
 
 def embedded() -> Redis:
@@ -89,8 +98,17 @@ def service_errors(client: Redis) -> Iterator[None]:
     try:
         yield
     except (exceptions.RedisError, OSError) as error:
-        options = client.connection_pool.connection_kwargs
+        pool = client.connection_pool
+        options = pool.connection_kwargs
         where = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+        if isinstance(pool, SentinelPool):
+            where = f"the primary {pool.service_name}"
+            if isinstance(error, MasterNotFoundError):  # Its text spells out each client.
+                raise ServiceError(
+                    f"no Sentinel knows of a live primary named {pool.service_name}: check that "
+                    "the host in RANKWATCH_REDIS is that name, RANKWATCH_REDIS_SENTINELS and "
+                    "RANKWATCH_REDIS_SENTINEL_PASSWORD"
+                ) from None
         if distrusted := distrust(f"Redis at {where}", error, "RANKWATCH_REDIS_CA"):
             raise distrusted from None
         cause = str(error) or type(error).__name__
@@ -99,6 +117,23 @@ def service_errors(client: Redis) -> Iterator[None]:
         cause = printable(cause)[:200].rstrip(".")
         kind = RefusedError if isinstance(error, exceptions.AuthenticationError) else ServiceError
         raise kind(f"cannot use Redis at {where} ({cause}): {_remedy(error)}") from None
+
+
+def _through_sentinels(direct: ConnectionPool, addresses: str, settings: Settings) -> SentinelPool:
+    """A pool like `direct`, with the URL's host taken for the primary's name."""
+    options = dict(direct.connection_kwargs)
+    if "path" in options:
+        raise SettingsError("with Sentinel, write RANKWATCH_REDIS as redis://PRIMARY_NAME[/DB]")
+    # A parsed host is in lower case, and Sentinel tells cases apart.
+    name = urlsplit((settings.redis or "").strip()).netloc.rpartition("@")[2].partition(":")[0]
+    password = credential(settings.redis_sentinel_password)
+    manager = sentinels(addresses, password, options.get("tls"), direct.connection_class)
+    managed = SentinelManagedConnection
+    if direct.connection_class is _VerifiedConnection:
+        managed = _VerifiedManagedConnection
+    # The direct pool has added options that refer to itself.
+    options = {key: value for key, value in options.items() if not key.startswith(_POOL_OWN)}
+    return SentinelPool(name, manager, connection_class=managed, **options)  # type: ignore[no-untyped-call]
 
 
 def _secure(pool: ConnectionPool, settings: Settings) -> None:
@@ -142,8 +177,8 @@ def _remedy(error: Exception) -> str:
         )
     if isinstance(error, exceptions.OutOfMemoryError):
         return "raise its maxmemory, or lower retention_s"
-    if isinstance(error, exceptions.ReadOnlyError):
-        return "point RANKWATCH_REDIS at the primary"
+    if isinstance(error, DemotedError):
+        return "point RANKWATCH_REDIS at the primary, or set RANKWATCH_REDIS_SENTINELS"
     if isinstance(error, exceptions.ResponseError):
         return "check its log, and that nothing else writes keys under RANKWATCH_PREFIX"
     return "check that it runs, and that RANKWATCH_REDIS names it (rediss:// for TLS)"

@@ -8,6 +8,7 @@ import msgspec
 import orjson
 
 from rankwatch.errors import FormatError, TooNewError
+from rankwatch.ports import Flow
 from rankwatch.settings import Settings
 
 T = TypeVar("T")
@@ -58,6 +59,8 @@ class WorkerHealth(msgspec.Struct, kw_only=True):
     worker: str
     counters: dict[str, int]
     kafka_heard: bool
+    flow: Flow | None = None
+    """None from a release that did not tell."""
     v: int = VERSION
 
 

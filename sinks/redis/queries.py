@@ -72,6 +72,35 @@ class Culprit(msgspec.Struct):
 class Workers:
     alive: list[WorkerHealth]
     last_seen_ns: int | None
+    partitions: int = 0
+    """Of both topics. 0 until a worker has run."""
+
+    @property
+    def unattended(self) -> int:
+        """Partitions that no reporting worker holds. One that cannot write to Redis is silent."""
+        flows = [health.flow for health in self.alive if health.flow]
+        if len(flows) < len(self.alive):
+            return 0  # An older worker does not tell what it holds.
+        return max(0, self.partitions - sum(flow.partitions for flow in flows))
+
+    @property
+    def problems(self) -> list[str]:
+        """What each worker in trouble says of itself."""
+        return [
+            f"verdicts of the worker {health.worker} are missing or late, as {health.flow.problem}"
+            for health in self.alive
+            if health.flow and health.flow.problem
+        ]
+
+    @property
+    def gap(self) -> str | None:
+        """The unattended partitions, in words."""
+        if not self.unattended:
+            return None
+        return (
+            f"{self.unattended} of {self.partitions} partitions have no worker that runs and can "
+            "write to Redis, so their jobs are not watched"
+        )
 
 
 class Queries:
@@ -156,14 +185,16 @@ class Queries:
                 pipe.time()
                 pipe.zrange(self._keys.workers, 0, -1, withscores=True)
                 pipe.hgetall(key)
-                (now_s, now_us), seen, healths = await pipe.execute()
+                pipe.hvals(self._keys.partitions)
+                (now_s, now_us), seen, healths, counts = await pipe.execute()
         oldest_ms = now_s * 1000 + now_us // 1000 - layout.WORKER_ALIVE_MS
         alive = [
             layout.decode(healths[worker], WorkerHealth, key)
             for worker, seen_ms in seen
             if seen_ms > oldest_ms and worker in healths
         ]
-        return Workers(alive, int(seen[-1][1]) * 10**6 if seen else None)
+        partitions = sum(layout.decode(count, int, self._keys.partitions) for count in counts)
+        return Workers(alive, int(seen[-1][1]) * 10**6 if seen else None, partitions)
 
     async def ranks(
         self, name: str, offset: int = 0, limit: int = layout.RANKS_PER_PAGE

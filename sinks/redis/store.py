@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from rankwatch.errors import SettingsError
 from rankwatch.incidents import Change, Incident
 from rankwatch.lifecycle import Kind
-from rankwatch.ports import FencedError
+from rankwatch.ports import FencedError, Flow
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis import history, layout
 from rankwatch.sinks.redis import scripts as store_lua
@@ -79,10 +79,10 @@ class RedisStore:
         return RedisLease(self, key, int(epoch), snapshot, layout.decode(offset, int, key))
 
     async def report_health(
-        self, worker: str, counters: Mapping[str, int], kafka_heard: bool
+        self, worker: str, counters: Mapping[str, int], kafka_heard: bool, flow: Flow | None = None
     ) -> None:
         health = layout.WorkerHealth(
-            worker=worker, counters=dict(counters), kafka_heard=kafka_heard
+            worker=worker, counters=dict(counters), kafka_heard=kafka_heard, flow=flow
         )
         limits = [layout.WORKER_ALIVE_MS, layout.MAX_WORKERS, self.keys.retention_ms]
         with service_errors(self._client):

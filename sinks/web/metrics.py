@@ -76,6 +76,8 @@ _JOB_GAUGES = {
     "step_seconds": "The time that a step takes.",
     "gpu_lost_seconds": "GPU time that the open incidents have cost.",
     "skipped_lines": "Unusable trace lines.",
+    "lost_records": "Records that never arrived.",
+    "catching_up": "1 while what is known of the job is out of date.",
     "updated_timestamp_seconds": "When a worker last updated the job.",
 }
 
@@ -89,6 +91,8 @@ def _readings(job: JobStatus) -> dict[str, float | None]:
         "step_seconds": _seconds(job.step_ns),
         "gpu_lost_seconds": sum(incident.gpu_seconds_lost for incident in job.incidents),
         "skipped_lines": job.skipped_lines,
+        "lost_records": job.lost_records,
+        "catching_up": job.catching_up,
         "updated_timestamp_seconds": _seconds(job.updated_ns),
     }
 
@@ -102,6 +106,12 @@ def _worker_metrics(workers: Workers) -> Iterator[Metric]:
     )
     heard = [([health.worker], health.kafka_heard) for health in workers.alive]
     yield _gauge("worker_kafka_up", "1 while a worker hears Kafka.", ["worker"], heard)
+    flows = [([health.worker], health.flow) for health in workers.alive if health.flow]
+    flowing = [(worker, flow.problem is None) for worker, flow in flows]
+    yield _gauge("worker_flowing", "1 while a worker's verdicts flow.", ["worker"], flowing)
+    lags = [(worker, flow.lag_s) for worker, flow in flows]
+    yield _gauge("worker_lag_seconds", "For how long a worker has been behind.", ["worker"], lags)
+    yield _single("partitions_unattended", "Partitions with no worker.", workers.unattended)
     for name in sorted({name for health in workers.alive for name in health.counters}):
         meaning = f"A worker's count of `{name}` since it started."
         family = CounterMetricFamily(f"rankwatch_worker_{name}", meaning, labels=["worker"])

@@ -1,12 +1,16 @@
-"""Changes to Faust's consumer. Both reach into it, so check them when Faust is upgraded."""
+"""How Faust fetches: in bundles, through its public hooks, and with short long polls."""
 
 import asyncio
 import dataclasses
+import operator
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
+from faust.transport.utils import DefaultSchedulingStrategy
 from faust.types import TP, ConsumerT
+
+from rankwatch.errors import RankwatchError
 
 Bundle = list[tuple[int, bytes | None]]
 """Offsets and frames of consecutive messages of one partition."""
@@ -17,16 +21,20 @@ _BUNDLE_BYTES = 64 << 10
 _BUNDLE_MESSAGES = 128
 _FETCH_EVERY_S = 0.025
 _LONG_POLL_MS = 100
+_ANY_OFFSET = 2**62
+"""Faust drops an event whose offset is below the last one's, even after a seek. So every event
+gets this one, and the true offsets travel in its bundle."""
 
 
-class _NoOffsets(dict[TP, int | None]):
-    def __getitem__(self, tp: TP) -> None:
-        return None
-
-
-def allow_repeats(consumer: ConsumerT) -> None:
-    """Faust drops what lies before the last offset that it passed on, even after a seek."""
-    consumer._read_offset = _NoOffsets()  # type: ignore[attr-defined]
+def require_private(owner: object, path: str) -> None:
+    """Raises unless a library's object still has the private attribute at the dotted `path`."""
+    try:
+        operator.attrgetter(path)(owner)
+    except AttributeError:
+        raise RankwatchError(
+            f"the worker needs {type(owner).__name__}.{path}, which the installed Faust or "
+            "aiokafka lacks: install with `-c constraints.txt`"
+        ) from None
 
 
 def shorten_long_polls(consumer: Any) -> None:
@@ -38,23 +46,28 @@ def shorten_long_polls(consumer: Any) -> None:
     consumer._fetcher._fetch_max_wait_ms = _LONG_POLL_MS
 
 
-def deliver_bundles(consumer: ConsumerT) -> None:
-    """Make the value of each event a Bundle.
-
-    At a live pace, each fetch and each event costs Faust more than a message costs its stage. So
-    fetches are spaced out, and what one brings passes through Faust in few events.
+class Bundling(DefaultSchedulingStrategy):
+    """Makes the value of each event a Bundle, since an event costs Faust more than a message
+    costs its stage.
     """
-    fetch = consumer._getmany  # type: ignore[attr-defined]
+
+    def iterate(self, records: Mapping[TP, list[Any]]) -> Iterator[tuple[TP, Any]]:
+        return super().iterate({tp: list(_bundled(fetched)) for tp, fetched in records.items()})
+
+
+def space_out_fetches(consumer: ConsumerT) -> None:
+    """At a live pace, a fetch for each message would cost more than the stages do."""
+    fetch = consumer.getmany
     due = 0.0
 
-    async def fetch_bundles(**options: Any) -> dict[TP, list[Any]]:
+    async def getmany(timeout: float) -> AsyncIterator[Any]:
         nonlocal due
         await asyncio.sleep(due - time.monotonic())
-        fetched = await fetch(**options)
-        due = time.monotonic() + _FETCH_EVERY_S
-        return {tp: list(_bundled(records)) for tp, records in fetched.items()}
+        async for item in fetch(timeout):  # type: ignore[attr-defined]
+            due = time.monotonic() + _FETCH_EVERY_S
+            yield item
 
-    consumer._getmany = fetch_bundles  # type: ignore[attr-defined]
+    consumer.getmany = getmany  # type: ignore[method-assign,assignment]
 
 
 def _bundled(records: list[Any]) -> Iterator[Any]:
@@ -64,5 +77,5 @@ def _bundled(records: list[Any]) -> Iterator[Any]:
         bundle.append((record.offset, record.value))
         size += len(record.value or b"")
         if record is records[-1] or size >= _BUNDLE_BYTES or len(bundle) >= _BUNDLE_MESSAGES:
-            yield dataclasses.replace(record, value=bundle)
+            yield dataclasses.replace(record, offset=_ANY_OFFSET, value=bundle)
             bundle, size = [], 0

@@ -3,12 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import random
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition  # type: ignore[import-untyped]
-from aiokafka.errors import KafkaError, MessageSizeTooLargeError  # type: ignore[import-untyped]
+from aiokafka.errors import (  # type: ignore[import-untyped]
+    GroupAuthorizationFailedError,
+    KafkaError,
+    MessageSizeTooLargeError,
+    TopicAuthorizationFailedError,
+)
 from faust.exceptions import ProducerSendError
 from faust.types import TP
 from faust.types.auth import CredentialsT
@@ -19,6 +25,8 @@ from rankwatch.settings import Settings
 from rankwatch.streams.agents.fetching import (
     FETCH_BYTES,
     Bundle,
+    Bundling,
+    require_private,
     shorten_long_polls,
 )
 from rankwatch.streams.runner.bus import Incoming, Outgoing, PartitionId, Stage, TooLargeError
@@ -27,6 +35,9 @@ from rankwatch.tasks import timeout
 
 T = TypeVar("T")
 _ANSWER_S = 5
+_PROBE_REQUEST_MS = 4000
+_METADATA_AGE_MS = 5000
+"""A frozen broker closes no connection, so only fresh metadata shows who has replaced it."""
 
 
 class _App(faust.App):
@@ -51,6 +62,54 @@ class _App(faust.App):
         """Faust would create folders for tables here, and there are none."""
 
 
+class _Probe:
+    """Asks where partitions begin and end.
+
+    After any failure it connects afresh. aiokafka gives up on a frozen broker without refreshing
+    its metadata, and would go on asking that broker.
+    """
+
+    def __init__(self, servers: list[str], security: Mapping[str, Any]) -> None:
+        self._servers = servers
+        self._security = security
+        self._client: AIOKafkaConsumer | None = None
+        self._connecting = asyncio.Lock()
+
+    async def offsets(self, tps: list[TopicPartition], end: bool) -> dict[TopicPartition, int]:
+        client = await self.connect()
+        try:
+            async with answering():
+                return dict(await (client.end_offsets if end else client.beginning_offsets)(tps))
+        except ServiceError:
+            if self._client is client:
+                await self.close()
+            raise
+
+    async def connect(self) -> AIOKafkaConsumer:
+        async with self._connecting:
+            if self._client is None:
+                self._client = AIOKafkaConsumer(
+                    bootstrap_servers=random.sample(self._servers, len(self._servers)),
+                    client_id="rankwatch-probe",
+                    request_timeout_ms=_PROBE_REQUEST_MS,
+                    **self._security,
+                )
+                try:
+                    async with answering(None):
+                        await self._client.start()
+                except BaseException:
+                    await self.close()
+                    raise
+            return self._client
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            with contextlib.suppress(ServiceError):
+                async with answering():
+                    await client.stop()
+
+
 class KafkaBus:
     """Faust's consumer and producer, and a second connection that asks where partitions end.
 
@@ -64,14 +123,18 @@ class KafkaBus:
         self.detect_partitions = detect_partitions
         security = kafka_security(settings)
         self.app: faust.App = _App(
-            f"{settings.prefix}.workers",
+            settings.workers_group,
             broker=[f"kafka://{server}" for server in servers],
             broker_client_id="rankwatch-worker",
             broker_credentials=_credentials(security),
             broker_session_timeout=session_s,
             broker_heartbeat_interval=session_s / 10,
-            broker_rebalance_timeout=max(30, session_s),
-            broker_request_timeout=max(40, session_s),
+            broker_rebalance_timeout=1.5 * session_s,
+            # Joining waits for a whole rebalance. A frozen broker holds the consumer this long.
+            broker_request_timeout=max(20, 2 * session_s),
+            ConsumerScheduler=Bundling,
+            consumer_metadata_max_age_ms=_METADATA_AGE_MS,
+            producer_metadata_max_age_ms=_METADATA_AGE_MS,
             consumer_auto_offset_reset="earliest",
             consumer_max_fetch_size=FETCH_BYTES,
             producer_acks=-1,
@@ -82,14 +145,17 @@ class KafkaBus:
             topic_allow_declare=False,
             topic_disable_leader=True,
         )
-        self.probe = AIOKafkaConsumer(
-            bootstrap_servers=servers, client_id="rankwatch-probe", **security
-        )
+        self.probe = _Probe(servers, security)
         self._topics: dict[Stage, str] = {
             "join": settings.events_topic,
             "detect": settings.windows_topic,
         }
         self._in_order = asyncio.Lock()
+
+    async def check_libraries(self) -> None:
+        """Raises if a private attribute has gone. Setting one that was renamed would do nothing."""
+        require_private(self.app.consumer, "_thread._ensure_consumer")
+        require_private(await self.probe.connect(), "_fetcher._fetch_max_wait_ms")
 
     def topic(self, stage: Stage) -> faust.TopicT:
         """The input of a stage."""
@@ -120,23 +186,26 @@ class KafkaBus:
         except (KafkaError, ProducerSendError, OSError, asyncio.TimeoutError) as error:
             if isinstance(error.__cause__ or error, MessageSizeTooLargeError):
                 raise TooLargeError from None
+            if isinstance(error.__cause__ or error, TopicAuthorizationFailedError):
+                raise _denied(f"Write on the topic {self._topics['detect']}") from None
             raise ServiceError(f"cannot send to Kafka: {describe(error)}") from None
 
     async def start_offset(self, partition_id: PartitionId) -> int:
         tp = self._tp(partition_id)
         async with answering():
             committed = await self._in_consumer(self._consumer.committed(tp))
-            first: int = (await self.probe.beginning_offsets([tp]))[tp]
-            end: int = (await self.probe.end_offsets([tp]))[tp]
+        first = await self.first_offset(partition_id)
+        end = (await self.probe.offsets([tp], end=True))[tp]
         return committed if committed is not None and first <= committed <= end else first
+
+    async def first_offset(self, partition_id: PartitionId) -> int:
+        tp = self._tp(partition_id)
+        return (await self.probe.offsets([tp], end=False))[tp]
 
     async def end_offsets(
         self, partition_ids: Collection[PartitionId]
     ) -> Mapping[PartitionId, int]:
-        async with answering():
-            ends = await self.probe.end_offsets(
-                [self._tp(partition_id) for partition_id in partition_ids]
-            )
+        ends = await self.probe.offsets([self._tp(each) for each in partition_ids], end=True)
         return {self.partition_id(tp): end for tp, end in ends.items()}
 
     async def rewind(self, partition_id: PartitionId, offset: int) -> bool:
@@ -190,4 +259,17 @@ async def answering(within_s: float | None = _ANSWER_S) -> AsyncIterator[None]:
         async with timeout(within_s):
             yield
     except (KafkaError, OSError, asyncio.TimeoutError) as error:
-        raise ServiceError(f"Kafka does not answer: {describe(error)}") from None
+        raise denial(error) or ServiceError(f"Kafka does not answer: {describe(error)}") from None
+
+
+def denial(error: BaseException | None) -> ServiceError | None:
+    """Names the right that a consumer lacks, if that is what `error` means."""
+    if isinstance(error, TopicAuthorizationFailedError | GroupAuthorizationFailedError):
+        kind = "topic" if isinstance(error, TopicAuthorizationFailedError) else "group"
+        named = error.args[0] if error.args else ""
+        return _denied(f"Read on the {kind} {getattr(named, 'topic', named)}")
+    return None
+
+
+def _denied(right: str) -> ServiceError:
+    return ServiceError(f"Kafka's ACLs deny this user {right}: grant that")

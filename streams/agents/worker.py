@@ -12,8 +12,8 @@ from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.definitions import define_agents
-from rankwatch.streams.agents.fetching import allow_repeats, deliver_bundles
-from rankwatch.streams.agents.kafka import KafkaBus, answering
+from rankwatch.streams.agents.fetching import space_out_fetches
+from rankwatch.streams.agents.kafka import KafkaBus, answering, denial
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.runner.health import describe
 from rankwatch.streams.runner.pipeline import Pipeline
@@ -58,13 +58,12 @@ class Worker:
         """Run until cancelled, then save every partition and leave the group."""
         with self._watchdog:
             try:
-                async with answering(None):
-                    await self._bus.probe.start()
+                await self._bus.check_libraries()
                 await first_to_end(self._guard(), self.pipeline.run(), self._consume())
             finally:
+                await self._bus.probe.close()
                 with contextlib.suppress(ServiceError):
                     async with answering():
-                        await self._bus.probe.stop()
                         await self._app.stop()
 
     def why_stalled(self) -> str | None:
@@ -72,18 +71,19 @@ class Worker:
         return self._watchdog.overdue
 
     def why_unready(self) -> str | None:
-        """Why it is not consuming, an outage included. Any thread may ask."""
+        """Why it reaches no verdicts, or late ones, an outage included. Any thread may ask."""
         return "it is stopping" if self._stopping else self.why_stalled() or self._unready
 
     async def _consume(self) -> None:
-        allow_repeats(self._app.consumer)
-        deliver_bundles(self._app.consumer)
+        space_out_fetches(self._app.consumer)
         try:
             async with answering(None):
                 await self._app.start()
             await self._app.wait_until_stopped()
         finally:
             self._stopping = True
+        if denied := denial(self._app.crash_reason):
+            raise denied
         reason = describe(self._app.crash_reason) if self._app.crash_reason else "no reason given"
         raise ServiceError(f"the Kafka consumer stopped ({reason}): start the worker again")
 
@@ -113,7 +113,7 @@ class Worker:
         while True:
             fault = self._fault()
             self._watchdog.report(fault)
-            self._unready = "Kafka or Redis does not answer" if self.pipeline.in_outage else fault
+            self._unready = fault or self.pipeline.flow().problem
             await asyncio.sleep(0.5)
 
     def _fault(self) -> str | None:

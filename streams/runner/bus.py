@@ -47,6 +47,9 @@ class Bus(Protocol):
     async def start_offset(self, partition_id: PartitionId) -> int:
         """Where delivery begins after an assignment."""
 
+    async def first_offset(self, partition_id: PartitionId) -> int:
+        """The oldest message that can still be delivered."""
+
     async def end_offsets(
         self, partition_ids: Collection[PartitionId]
     ) -> Mapping[PartitionId, int]:

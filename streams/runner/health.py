@@ -7,17 +7,19 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from rankwatch.errors import ServiceError
-from rankwatch.ports import StateStore
+from rankwatch.ports import Flow, StateStore
 
 log = logging.getLogger(__name__)
 
 _REPEAT_AFTER_S = 30
 _REPORT_S = 5
 _FIRST_REPORT_S = 1
+_LOOK_S = 0.5
 
 
 class Health(msgspec.Struct):
@@ -69,15 +71,20 @@ class Monitor:
             cause = sys.exc_info()[1] if log.isEnabledFor(logging.DEBUG) else None
             log.warning("%s (%s: %d)", text, counter, total, exc_info=cause)
 
-    async def report_forever(self, store: StateStore) -> None:
+    async def report_forever(self, store: StateStore, flow_now: Callable[[], Flow]) -> None:
+        """Every few seconds, and as soon as its partitions or its problem change."""
         worker = f"{socket.gethostname()}:{os.getpid()}"
         await asyncio.sleep(_FIRST_REPORT_S)  # Until Kafka has had the time to be heard.
+        told, due = None, 0.0
         while True:
-            counters = msgspec.structs.asdict(self.health)
-            kafka_heard = counters.pop("kafka_heard")
-            with contextlib.suppress(ServiceError):  # The partitions tell of an outage.
-                await store.report_health(worker, counters, kafka_heard)
-            await asyncio.sleep(_REPORT_S)
+            flow = flow_now()
+            if (flow.partitions, flow.problem) != told or time.monotonic() >= due:
+                told, due = (flow.partitions, flow.problem), time.monotonic() + _REPORT_S
+                counters = msgspec.structs.asdict(self.health)
+                kafka_heard = counters.pop("kafka_heard")
+                with contextlib.suppress(ServiceError):  # The partitions tell of an outage.
+                    await store.report_health(worker, counters, kafka_heard, flow)
+            await asyncio.sleep(_LOOK_S)
 
 
 def describe(error: BaseException) -> str:

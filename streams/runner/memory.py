@@ -45,6 +45,9 @@ class MemoryBus:
     async def start_offset(self, partition_id: PartitionId) -> int:
         return 0
 
+    async def first_offset(self, partition_id: PartitionId) -> int:
+        return await self.start_offset(partition_id)  # A queue cannot be read again.
+
     async def end_offsets(
         self, partition_ids: Collection[PartitionId]
     ) -> Mapping[PartitionId, int]:

@@ -64,10 +64,12 @@ class Partition(ABC):
         """The last message that was dropped while waiting for a rewind."""
         self._ends: deque[tuple[float, int]] = deque(maxlen=16)
         self._complete_at = float("-inf")
+        self._assigned_at = time.monotonic()
         self._save_at = 0.0
         self._claim_ended = asyncio.Event()
         self._wake = asyncio.Event()
         self._committer: asyncio.Task[None] | None = None
+        self._rewinder: asyncio.Task[None] | None = None
         self._keeper = asyncio.create_task(self._keep())
 
     @abstractmethod
@@ -89,6 +91,11 @@ class Partition(ABC):
     @property
     def caught_up(self) -> bool:
         return self.active and time.monotonic() - self._complete_at < _FRESH_S
+
+    @property
+    def lag_s(self) -> float:
+        """For how long it has not been caught up."""
+        return max(0, time.monotonic() - max(self._complete_at + _FRESH_S, self._assigned_at))
 
     def note_end(self, asked_at: float, end: int) -> None:
         """Take Kafka's answer to a question sent at `asked_at`: the partition ends at `end`."""
@@ -114,7 +121,7 @@ class Partition(ABC):
         """Stop, and leave the newest state for the next owner if the services answer in time."""
         lease, self._lease = self._lease, None
         self._claim_ended.set()
-        tasks = [task for task in (self._keeper, self._committer) if task]
+        tasks = [task for task in (self._keeper, self._committer, self._rewinder) if task]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -219,6 +226,7 @@ class Partition(ABC):
         while True:
             try:
                 start = await bus.start_offset(self.id)
+                first = await bus.first_offset(self.id)
                 end = (await bus.end_offsets([self.id])).get(self.id, start)
                 break
             except ServiceError as error:
@@ -235,11 +243,26 @@ class Partition(ABC):
             self._position = start
         if self._position > end:  # The topic was recreated, so the saved offset is invalid.
             self._position = start
-        self._skip_to(start)
+        # A snapshot is older than the commit if Redis has lost its last writes, as in a failover.
+        self._skip_to(start if lease.snapshot is None else first)
+        if self._position < start:
+            self._rewinder = asyncio.create_task(self._read_again())
         self._committed = start
         self._save_at = time.monotonic() + self._context.snapshot_s
         self._lease = lease
         self._claim_ended.set()
+
+    async def _read_again(self) -> None:
+        """Go back from the commit to the snapshot, even if no new message reveals the gap.
+
+        It repeats, because Faust seeks to the commit as a rebalance ends.
+        """
+        log.info("%s: its snapshot is older than its commit; reading the rest again", self.id)
+        position = self._position
+        while self._position == position:
+            with contextlib.suppress(ServiceError):
+                await self._context.bus.rewind(self.id, position)
+            await asyncio.sleep(_RETRY_S)
 
     async def _store(self, lease: Lease) -> None:
         if time.monotonic() >= self._save_at:

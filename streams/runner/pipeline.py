@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from rankwatch.errors import ServiceError
-from rankwatch.ports import StateStore
+from rankwatch.ports import Flow, StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.signing import Verifier
@@ -20,6 +20,9 @@ _FLUSH_S = 0.25
 _TICK_S = 0.5
 _PROBE_S = 0.5
 _PULSE_S = 1.0
+_LAGGING_S = 15
+_RECENT_FAILURE_S = 3
+"""Longer than between two pulses. A failed pulse is dropped, which looks like a success."""
 
 
 class Pipeline:
@@ -40,6 +43,7 @@ class Pipeline:
         self._observers = observers or Observers()
         self._context = Context(bus, store, self._monitor, settings.snapshot_s, Verifier(settings))
         self._sender = WindowSender(bus, self._monitor)
+        self._probe_error = "no answer yet"
         self._joins: dict[int, JoinPartition] = {}
         self._detects: dict[int, DetectPartition] = {}
 
@@ -52,9 +56,29 @@ class Pipeline:
         """Whether Kafka or Redis explains a lack of progress."""
         return (
             not self.health.kafka_heard
-            or self._sender.failing
+            or self._cannot_send
             or any(partition.store_failing for partition in self.partitions)
         )
+
+    @property
+    def _cannot_send(self) -> bool:
+        sender = self._sender
+        return sender.failing or time.monotonic() - sender.failed_at < _RECENT_FAILURE_S
+
+    def flow(self) -> Flow:
+        """Whether verdicts flow, and if not, the first thing to mend."""
+        partitions = self.partitions
+        lag_s = max((partition.lag_s for partition in partitions), default=0)
+        problem = None
+        if not self.health.kafka_heard:
+            problem = f"it cannot read Kafka ({self._probe_error})"
+        elif self._cannot_send:
+            problem = f"it cannot write windows ({self._sender.last_error})"
+        elif any(partition.store_failing for partition in partitions):
+            problem = "it cannot write to Redis"
+        elif lag_s > _LAGGING_S:
+            problem = f"its input has been behind for over {_LAGGING_S} s"
+        return Flow(sum(partition.active for partition in partitions), round(lag_s, 1), problem)
 
     def assign(self, partition_ids: Iterable[PartitionId]) -> None:
         """Claim partitions now, and not at their first message: a hung job may send none."""
@@ -86,7 +110,7 @@ class Pipeline:
                 asyncio.shield(sending),
                 self._probe(),
                 self._monitor.raise_once_given_up(),
-                self._monitor.report_forever(self._context.store),
+                self._monitor.report_forever(self._context.store, self.flow),
                 _every(_FLUSH_S, self._flush),
                 _every(_PULSE_S, self._pulse),
                 _every(_TICK_S, self._tick),
@@ -133,7 +157,7 @@ class Pipeline:
                 # A worker with no partitions asks about one anyway, to learn whether Kafka is up.
                 ends = await self._bus.end_offsets(partitions or [PartitionId("detect", 0)])
             except ServiceError as error:
-                self.health.kafka_heard = False
+                self.health.kafka_heard, self._probe_error = False, str(error)
                 self._monitor.trouble("kafka_errors", f"{error}; silence is not judged meanwhile")
             else:
                 self.health.kafka_heard = True

@@ -1,6 +1,7 @@
 """Sends the join stage's windows and pulses to the detect stage."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -19,6 +20,8 @@ class WindowSender:
 
     def __init__(self, bus: Bus, monitor: Monitor) -> None:
         self.failing = False
+        self.failed_at = float("-inf")
+        self.last_error = ""
         self._bus = bus
         self._monitor = monitor
         self._queue: deque[Outgoing] = deque()
@@ -74,6 +77,8 @@ class WindowSender:
         sends = [self._send(message, self.failing) for message in self._queue]
         outcomes = await asyncio.gather(*sends)
         self.failing = not all(outcomes)
+        if self.failing:
+            self.failed_at = time.monotonic()
         for settled in outcomes:
             if not settled:
                 break
@@ -90,6 +95,7 @@ class WindowSender:
         except TooLargeError:
             self._drop("Kafka refuses a window as too large: allow 1 MB in max.message.bytes")
         except ServiceError as error:
+            self.last_error = str(error)
             self._monitor.trouble("kafka_errors", f"{error}; retrying")
             return False
         return True

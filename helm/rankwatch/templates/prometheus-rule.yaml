@@ -27,6 +27,20 @@ spec:
           annotations:
             summary: No rankwatch worker hears Kafka, so no training job is watched.
             description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-worker.
+        - alert: RankwatchVerdictsStalled
+          expr: {{ printf "min(rankwatch_worker_flowing{%s}) == 0 unless max(rankwatch_worker_kafka_up{%s}) == 0" $selector $selector | quote }}
+          for: {{ $rule.for }}
+          labels: {{ toJson $labels }}
+          annotations:
+            summary: A rankwatch worker lags, or cannot use Kafka or Redis, so alerts are missing or late.
+            description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-worker.
+        - alert: RankwatchPartitionsUnattended
+          expr: {{ printf "min(rankwatch_partitions_unattended{%s}) > 0 unless max(rankwatch_workers{%s}) == 0" $selector $selector | quote }}
+          for: {{ $rule.for }}
+          labels: {{ toJson $labels }}
+          annotations:
+            summary: Some jobs have no rankwatch worker that can write to Redis, so they are not watched.
+            description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-worker.
         - alert: RankwatchMetricsAbsent
           expr: {{ printf "absent(rankwatch_workers{%s})" $selector | quote }}
           for: {{ $rule.for }}
