@@ -96,6 +96,11 @@ class Server(ABC):
             self._process.kill()
             self._process.wait()
 
+    def send_signal(self, number: int) -> None:
+        """SIGSTOP freezes the server with its connections open."""
+        if self._process:
+            self._process.send_signal(number)
+
     def check(self) -> None:
         """Raises ServiceError unless the server is running."""
         if not self.running:

@@ -31,3 +31,23 @@ class Redis(Server):
             *("--save", "", "--appendonly", "yes", "--appendfsync", "no"),
             *self.arguments,
         ]
+
+
+class Sentinel(Server):
+    """A Sentinel that watches `watched` under the name `primary`, and fails over by itself."""
+
+    name = "sentinel"
+    ready_line = "+monitor"
+    primary = "Main"
+
+    def __init__(self, watched: Redis) -> None:
+        super().__init__()
+        (self.folder / "sentinel.conf").write_text(
+            f"bind {HOST}\nport {self.port}\n"
+            f"sentinel monitor {self.primary} {HOST} {watched.port} 1\n"
+            f"sentinel down-after-milliseconds {self.primary} 1000\n"
+            f"sentinel failover-timeout {self.primary} 5000\n"
+        )
+
+    def _prepare(self) -> list[str]:
+        return [fetch.program("redis-server"), "sentinel.conf", "--sentinel"]

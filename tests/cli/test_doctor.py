@@ -14,8 +14,11 @@ from lab.processes import wait_until
 from rankwatch.cli.checks import finding, traces
 from rankwatch.cli.checks import kafka as kafka_check
 from rankwatch.cli.main import cli
+from rankwatch.ports import Flow
 from rankwatch.producers.kafka import client as kafka_client
 from rankwatch.settings import Settings
+from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.store import RedisStore
 from scripts.localservices import Redis, free_port
 from tests.support.alertmanager import Receiver
 
@@ -167,3 +170,20 @@ def test_a_dead_mount_is_given_up(tmp_path, monkeypatch):
     (found,) = asyncio.run(traces.look(tmp_path, Settings()))
     released.set()
     assert (found.status, found.fix) == ("failed", "check its mount, or give a narrower path")
+
+
+def test_a_worker_whose_verdicts_do_not_flow_shows_in_doctor_and_status(redis_server, prefix):
+    async def report():
+        settings = Settings(redis=redis_server.url, prefix=prefix)
+        async with connect(settings) as client:
+            store = RedisStore(client, settings)
+            await store.check_partitions({"events": 2})
+            await store.report_health("w:1", {}, True, Flow(1, 0, "it cannot write windows"))
+
+    asyncio.run(report())
+    found = Report(redis=redis_server.url, prefix=prefix)
+    assert found.says("workers.flow", "failed", "it cannot write windows")
+    assert found.says("workers.flow", "warning", "1 of 2 partitions")
+    status = CliRunner().invoke(cli, ["status", "--redis", redis_server.url, "--prefix", prefix])
+    assert "it cannot write windows" in status.output
+    assert "1 of 2 partitions" in status.output

@@ -55,7 +55,7 @@ def test_only_the_workers_own_fault_fails_healthz(kafka, prefix, spawn, tmp_path
     assert get(port, "/readyz") == (503, "it waits for Kafka and Redis")
     with redis:
         await_answer("/readyz", 200, "ok")
-    await_answer("/readyz", 503, "Kafka or Redis does not answer")
+    await_answer("/readyz", 503, "it cannot write to Redis")
     assert get(port, "/healthz") == (200, "ok")
 
     worker.send_signal(signal.SIGUSR1)

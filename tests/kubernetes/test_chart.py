@@ -407,6 +407,14 @@ def test_the_rules_fire_when_rankwatch_is_down(production, tmp_path):
         case(None, series("workers", "2x9 0")),
         case(None, series("workers", "2 stale"), series("workers", "2x10", pod="b")),
         case("RankwatchNoWorkers", series("workers", "2x4 0x5"), elsewhere),
+        case(
+            "RankwatchVerdictsStalled", series("workers", "2x10"), series("worker_flowing", "0x10")
+        ),
+        case(
+            "RankwatchPartitionsUnattended",
+            series("workers", "1x10"),
+            series("partitions_unattended", "8x10"),
+        ),
         case("RankwatchMetricsAbsent", series("workers", "2x4 stale"), elsewhere),
         case(
             "RankwatchKafkaUnreachable",

@@ -85,3 +85,13 @@ def test_an_outage_fills_the_queue_and_loses_nothing(prefix, monkeypatch, caplog
         with Topic(settings) as topic:
             wait_until(lambda: topic.read().ids(0) == topic.ids(1) == list(range(count)))
         assert {message.key for message in topic.messages} == {b"job\0host0", b"job\0host1"}
+
+
+def test_a_topic_is_created_without_the_settings_that_kafka_refuses(
+    kafka, prefix, monkeypatch, caplog
+):
+    monkeypatch.setitem(client._TOPIC_CONFIG, "segment.ms", "0")
+    settings = Settings(kafka=kafka.address, prefix=prefix, partitions=1)
+    ensure_topics(settings)
+    assert len(partition_counts(settings)) == 2
+    assert "has its default segment.ms" in caplog.text

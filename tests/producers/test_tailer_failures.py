@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from rankwatch.limits import MAX_LINE_BYTES
 from rankwatch.producers.tailer import files, reader, tailer
+from rankwatch.streams.join.joiner import Joiner
 from tests.support.tailing import Bench, append, begins, header
 
 
@@ -271,3 +272,38 @@ def test_every_span_arrives_once_and_in_order(actions):
         bench.drain()
         bench.tailer.close()
     assert bench.ids() == list(range(written))
+
+
+def lost_records(bench):
+    """As the workers count them."""
+    joiner = Joiner()
+    for batch in bench.batches:
+        joiner.apply(batch, 0)
+    return sum(window.lost for message in joiner.flush(0, True) for window in message.windows)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_file_rotated_away_in_an_outage_is_freed_and_counted(bench, trace, restart, monkeypatch):
+    monkeypatch.setattr(files, "ROTATED_AWAY_BYTES", 100)
+    append(trace, begins(3, 20))
+    bench.poll()
+    before = descriptors()
+    append(trace, begins(20, 50))
+    trace.unlink()
+    trace.write_bytes(header() + begins(50, 60))
+    if restart:
+        bench.restart()
+    bench.tailer.hold(), bench.tailer.hold()
+    assert descriptors() == before
+    bench.drain()
+    assert bench.ids() == [*range(20), *range(50, 60)]
+    assert lost_records(bench) == 2 * 30
+
+
+def test_ids_that_were_never_consecutive_show_no_loss(bench, trace):
+    append(trace, b"".join(begins(n, n + 1) for n in range(10, 200, 10)))
+    bench.poll()
+    trace.rename(f"{trace}.1")
+    trace.write_bytes(header() + begins(200, 201))
+    bench.drain()
+    assert (bench.ids()[-1], lost_records(bench)) == (200, 0)

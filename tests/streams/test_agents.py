@@ -10,9 +10,11 @@ import pytest
 from rankwatch.errors import ServiceError, TooNewError
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import embedded
+from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.runner import pipeline
 from rankwatch.streams.runner.bus import PartitionId
 from rankwatch.streams.runner.memory import MemoryBus, run_in_memory
 from rankwatch.streams.runner.pipeline import Pipeline
@@ -204,3 +206,25 @@ def test_the_watchdog_gives_up_with_the_last_fault():
     watchdog.report("stuck")
     with watchdog:
         assert reasons.get(timeout=30) == "stuck"
+
+
+def test_each_obstacle_to_verdicts_reaches_the_readers_of_redis(monkeypatch):
+    monkeypatch.setattr(pipeline, "_LAGGING_S", 0.5)
+    monkeypatch.setattr(pipeline, "_RECENT_FAILURE_S", 0.5)
+
+    async def scenario(rig):
+        async def told(text):
+            workers = await Queries(rig.redis, SETTINGS).workers()
+            return any(text in problem for problem in workers.problems)
+
+        await until(lambda: rig.pipeline.flow().problem is None, "a flow")
+        rig.bus.read_to_end_at = float("-inf")
+        await until(lambda: told("input has been behind"), "the lag")
+        rig.store.down = True
+        await until(lambda: told("cannot write to Redis"), "the failing writes")
+        rig.bus.refusing = True
+        await rig.put(stuck_job(0))
+        await until(lambda: told("cannot write windows (no broker)"), "the refusal")
+        rig.bus.refusing = rig.store.down = False
+
+    on_rig(scenario)

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 from aiokafka import AIOKafkaProducer
+from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
 from rankwatch.cli.commands.worker import work
-from rankwatch.errors import ServiceError
+from rankwatch.errors import RankwatchError, ServiceError
 from rankwatch.producers.kafka.client import ensure_topics
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
@@ -102,3 +103,13 @@ def test_a_missing_service_is_awaited_and_then_named(service, redis_server, pref
             asyncio.run(work(Settings(kafka=nowhere, redis=redis, prefix=prefix), wait_s=1))
 
     assert caplog.text.count("waiting up to") <= 1
+
+
+def test_a_private_attribute_that_has_gone_stops_the_worker_at_once(settings, monkeypatch):
+    monkeypatch.delattr(AIOKafkaConsumerThread, "_ensure_consumer")
+
+    async def scenario():
+        await Worker(settings, None, [settings.kafka], 1).run()
+
+    with pytest.raises(RankwatchError, match="_ensure_consumer, which the installed Faust"):
+        asyncio.run(scenario())

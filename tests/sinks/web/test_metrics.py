@@ -4,6 +4,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from lab.hung_job import HANG, RESOLVED, report
+from rankwatch.ports import Flow
 from rankwatch.sinks.web import metrics
 from rankwatch.streams.runner.health import Health
 from scripts import fetch
@@ -62,5 +63,20 @@ def test_only_the_most_urgent_jobs_get_series_and_ranks_get_none(on_site, monkey
         assert after.keys() == before.keys()
         assert (after["jobs", "running"], after["jobs_omitted",]) == (4, 3)
         assert after["job_state", "hung", "llama"] == 1
+
+    on_site(scenario)
+
+
+def test_a_lagging_worker_and_partitions_without_one_show(on_site):
+    async def scenario(site):
+        await site.store.check_partitions({"events": 4, "windows": 4})
+        await site.store.report_health("w:1", {}, True, Flow(6, 20, "it lags"))
+        _, samples = await scrape(site)
+        assert (samples["worker_flowing", "w:1"], samples["worker_lag_seconds", "w:1"]) == (0, 20)
+        assert samples["partitions_unattended",] == 2
+
+        await site.store.report_health("released:1", {}, True)
+        _, samples = await scrape(site)
+        assert samples["partitions_unattended",] == 0
 
     on_site(scenario)
