@@ -54,9 +54,9 @@ class Cluster:
     def await_balance(self):
         wait_until(self._balanced, 180, "the workers to share the partitions")
 
-    def start_tails(self, folders):
+    def start_tails(self, folders, env=None):
         state = self._folder / "state"
-        return [self.start("tail", path, "--state-dir", state / path.name) for path in folders]
+        return [self.start("tail", p, "--state-dir", state / p.name, env=env) for p in folders]
 
     def output(self, *arguments):
         """Runs a command that prints JSON to its end."""
@@ -81,7 +81,11 @@ class Cluster:
     def judge_of(self, job):
         """The worker that has the job's windows partition."""
         partition = (murmur2(job.encode()) & 0x7FFFFFFF) % self.settings.partitions
-        return next(w for w in self.workers if partition in self.partitions_of(w)[1])
+        return wait_until(
+            lambda: next((w for w in self.workers if partition in self.partitions_of(w)[1]), None),
+            180,
+            "a worker to take the job",
+        )
 
     @staticmethod
     def partitions_of(worker):

@@ -1,6 +1,8 @@
-"""The faults. Each breaks a part of the rig, calls `trial.struck()`, and puts the part back."""
+"""The faults. Each breaks a part of the rig, calls `trial.struck()`, and puts the part back.
 
-import shutil
+The part counts as repaired when the fault returns, or earlier if it calls `trial.mended()`.
+"""
+
 import signal
 import time
 from contextlib import closing
@@ -10,7 +12,7 @@ import redis
 import zstandard
 from kafka import KafkaProducer
 
-from lab.chaos.rig import PATIENCE_S, SETTINGS
+from lab.chaos.rig import PATIENCE_S
 from lab.processes import wait_until
 from rankwatch.batches import Batch
 from rankwatch.limits import MAX_LINE_BYTES, MAX_UNPACKED_MESSAGE_BYTES
@@ -19,8 +21,6 @@ from rankwatch.sinks.redis.layout import Keys
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
 
-OUTAGE_S = SETTINGS["silence_s"] + 1
-"""Longer than a stall and than a silence, so that either could be mistaken for the job's."""
 BAD_LINES = [
     b"{not json",
     b'{"ev":"B","ts":"soon","id":1}',
@@ -33,13 +33,14 @@ _HEADER_BYTES = 4
 def kill_tailer(rig, trial, index=1):
     rig.tailers[index].reap()
     trial.struck()
-    time.sleep(OUTAGE_S)
+    time.sleep(rig.outage_s)
     rig.restart_tailer(index)
 
 
 def kill_worker(rig, trial):
     rig.remove_worker(rig.cluster.judge_of(trial.doomed.name), kill=True)
     trial.struck()
+    trial.mended()
     rig.add_worker()
     rig.cluster.await_balance()
 
@@ -49,6 +50,7 @@ def join_and_leave(rig, trial):
     trial.struck()
     rig.cluster.await_balance()
     rig.remove_worker(rig.cluster.judge_of(trial.doomed.name))
+    trial.mended()
     rig.cluster.await_balance()
 
 
@@ -60,8 +62,8 @@ def freeze_worker(rig, trial):
     cluster.workers.remove(frozen)
     try:
         trial.struck()
+        await_announcement(rig, trial)
         cluster.await_balance()
-        _await_announcement(rig, trial)
     finally:
         frozen.send_signal(signal.SIGCONT)
         cluster.workers.append(frozen)
@@ -71,7 +73,7 @@ def freeze_worker(rig, trial):
 def rolling_restart(rig, trial):
     """The hang is announced by the old workers, and resolved by the new ones."""
     trial.struck()
-    _await_announcement(rig, trial)
+    await_announcement(rig, trial)
     for worker in list(rig.cluster.workers):
         rig.add_worker()
         rig.remove_worker(worker)
@@ -81,26 +83,27 @@ def rolling_restart(rig, trial):
     wait_until(lambda: any(title in post.text for post in rig.slack.messages), PATIENCE_S, title)
 
 
-def kafka_down(rig, trial, seconds=OUTAGE_S):
+def kafka_down(rig, trial, seconds=None):
     rig.kafka.kill()
     trial.struck()
-    time.sleep(seconds)
+    time.sleep(seconds or rig.outage_s)
     rig.kafka.start()
 
 
 def restart_redis(rig, trial):
     rig.redis.kill()
     trial.struck()
-    time.sleep(OUTAGE_S)
+    time.sleep(rig.outage_s)
     rig.redis.start()
 
 
 def wipe_redis(rig, trial):
     """Ends when the workers have saved everything again, so that one may die without loss."""
-    _erase_redis(rig)
+    rig.services.erase_redis()
     trial.struck()
     rig.redis.start()
-    keys, partitions = Keys(rig.cluster.settings), range(SETTINGS["partitions"])
+    trial.mended()
+    keys, partitions = Keys(rig.cluster.settings), range(rig.cluster.settings.partitions)
     states = [keys.state(stage, number) for stage in ("join", "detect") for number in partitions]
     with redis.Redis.from_url(rig.redis.url) as client:
         wait_until(
@@ -115,7 +118,7 @@ def wipe_redis_and_kill_workers(rig, trial):
     """No copy of the state is left. This is the one fault that loses spans."""
     for worker in list(rig.cluster.workers):
         rig.remove_worker(worker, kill=True)
-    _erase_redis(rig)
+    rig.services.erase_redis()
     trial.struck()
     rig.redis.start()
     rig.add_worker()
@@ -142,6 +145,7 @@ def start_without(service, rig, trial):
     worker = rig.add_worker()
     wait_until(lambda: "waiting" in worker.err, PATIENCE_S, f"the worker to miss {service}")
     server.start()
+    trial.mended()
     rig.cluster.await_balance()
 
 
@@ -176,10 +180,10 @@ def spoiled(frame):
 
 def flood(rig, trial):
     """A neighbour on the same tailers has a backlog, and steps 200 times as often."""
-    job = rig.jobs.start("flood", step_s=0.001, past_steps=5000)
+    job = rig.jobs.start("flood", step_s=0.001, past_steps=5000, ranks_per_host=1)
     trial.jobs.append(job)
     trial.struck()
-    time.sleep(OUTAGE_S)
+    time.sleep(rig.outage_s)
     job.finish()
 
 
@@ -190,14 +194,10 @@ def bad_data(rig, trial):
     trial.struck()
 
 
-def _erase_redis(rig):
-    rig.redis.kill()
-    shutil.rmtree(rig.redis.folder)
-    rig.redis.folder.mkdir()
-
-
-def _await_announcement(rig, trial):
-    return wait_until(lambda: rig.announcements(trial.doomed), PATIENCE_S, "the hang in Slack")
+def await_announcement(rig, trial):
+    """For a fault that the pipeline must get round. Its time to do so runs from here."""
+    trial.mended()
+    rig.settle(lambda: rig.announcements(trial.doomed))
 
 
 SURVIVABLE = {

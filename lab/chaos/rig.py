@@ -1,33 +1,23 @@
 """The pipeline that is broken, and the account of what it got right."""
 
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from lab.chaos.jobs import HOSTS, Job, Jobs
+from lab.chaos.jobs import HOSTS, Jobs
+from lab.chaos.pager import Pager
+from lab.chaos.services import WORKERS, Single
 from lab.cluster import Cluster
 from lab.processes import wait_until
 from lab.slack import FakeSlack
+from rankwatch.errors import ServiceError
 from rankwatch.sinks.redis.queries import Queries
-from scripts.localservices import Kafka, Redis
 from scripts.localservices.server import HOST, free_port
 
 PATIENCE_S = 150
-SETTINGS = {
-    "partitions": 4,
-    "snapshot_s": 2,
-    "stall_min_s": 4,
-    "silence_s": 6,
-    # These two set the threshold of a job whose pace was lost with Redis.
-    "stall_max_s": 8,
-    "startup_budget_s": 16,
-    # Hangs stay open through all later faults, and must cause no second message.
-    "critical_after_s": 7200,
-}
-# A killed broker cannot register again until its former session has lapsed.
-_QUICK_RETURN = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
 _POLL_S = 0.25
 
 
@@ -50,6 +40,10 @@ class Trial:
         self.healthy, self.doomed = jobs.start("healthy"), jobs.start("doomed")
         self.jobs = [self.healthy, self.doomed]
         self.unstruck = 1
+        self.chance = random.Random(self.doomed.name)
+        self.hung_at = None
+        self.mended_at = {}
+        """By the thread of each fault."""
         self._lock = threading.Lock()
 
     def struck(self):
@@ -58,6 +52,11 @@ class Trial:
             self.unstruck -= 1
             if not self.unstruck:
                 self.doomed.hang()
+                self.hung_at = time.time()
+
+    def mended(self):
+        """The part is back, or the pipeline is to do without it. A fault's first call counts."""
+        self.mended_at.setdefault(threading.current_thread(), time.time())
 
 
 class Rig:
@@ -67,8 +66,10 @@ class Rig:
     comes next. The job `steady` streams through every trial.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, services=Single):
         self._folder = folder
+        self._services = services
+        self.trials = []
         self._expected_spans = {}
         self._unplanned_exits = []
         self._alarms = {}
@@ -76,19 +77,20 @@ class Rig:
 
     def __enter__(self):
         with ExitStack() as stack:
-            self.kafka, self.redis = Kafka(properties=_QUICK_RETURN), Redis()
-            stack.callback(self.kafka.close)
-            stack.callback(self.redis.close)
-            self.slack = stack.enter_context(FakeSlack())
+            self.services = services = self._services(stack)
+            self.kafka, self.redis = services.kafka, services.redis
+            self.slack, self._pager = stack.enter_context(FakeSlack()), stack.enter_context(Pager())
             self.slack.outage = True
-            self.jobs = stack.enter_context(Jobs(self._folder / "traces"))
-            services = {"kafka": self.kafka.address, "redis": self.redis.url}
+            self.jobs = stack.enter_context(Jobs(self._folder / "traces", **services.shape))
+            settings = services.settings | services.thresholds | self.slack.bot_settings
             self.cluster = stack.enter_context(
-                Cluster(self._folder, **services, **self.slack.bot_settings, **SETTINGS)
+                Cluster(self._folder, **settings, webhook=self._pager.url)
             )
             self.steady = self.jobs.start("steady")
             self._next_trial = Trial(self.jobs)
-            self.tailers = self.cluster.start_tails(self.jobs.folders)
+            self.tailers = [None] * len(HOSTS)
+            for index in range(len(HOSTS)):
+                self.restart_tailer(index)
             self.add_worker()
             self.add_worker()
             self._stack = stack.pop_all()
@@ -96,6 +98,11 @@ class Rig:
 
     def __exit__(self, *failure):
         return self._stack.__exit__(*failure)
+
+    @property
+    def outage_s(self):
+        """Longer than a stall and than a silence, so either could be mistaken for the job's."""
+        return self.cluster.settings.silence_s + 1
 
     def start_services(self):
         for worker in self.cluster.workers:
@@ -107,9 +114,11 @@ class Rig:
 
     def add_worker(self):
         """With probes, as in the chart, so that it waits for a missing service."""
-        worker = self.cluster.start(
-            "worker", env={"RANKWATCH_HEALTH_LISTEN": f"{HOST}:{free_port()}"}
-        )
+        env = {
+            "RANKWATCH_HEALTH_LISTEN": f"{HOST}:{free_port()}",
+            "RANKWATCH_KAFKA": self.services.kafka_for(WORKERS),
+        }
+        worker = self.cluster.start("worker", env=env)
         self.cluster.workers.append(worker)
         return worker
 
@@ -121,26 +130,35 @@ class Rig:
             assert worker.stop() == 0, worker.err
 
     def restart_tailer(self, index):
-        (self.tailers[index],) = self.cluster.start_tails([self.jobs.folders[index]])
+        env = {"RANKWATCH_KAFKA": self.services.kafka_for(HOSTS[index])}
+        (self.tailers[index],) = self.cluster.start_tails([self.jobs.folders[index]], env)
 
     def run(self, *faults, delays_s=None):
         """Lets the faults overlap. Returns the trial once the pipeline has caught up with it."""
         trial, self._next_trial = self._next_trial, Trial(self.jobs)
         trial.unstruck = len(faults)
-        self._settle(lambda: all(map(self.status, trial.jobs)))
+        self.settle(lambda: all(map(self.status, trial.jobs)))
 
         def strike(fault, delay_s):
             time.sleep(delay_s)
             fault(self, trial)
+            trial.mended()
 
-        with ThreadPoolExecutor(len(faults)) as pool:
-            list(pool.map(strike, faults, delays_s or [0] * len(faults)))
+        self.trials.append(trial)
+        with ExitStack() as stack:
+            # A pool for each fault, since a shared one would use a thread twice.
+            pools = [stack.enter_context(ThreadPoolExecutor(1)) for _ in faults]
+            delays_s = delays_s or [0] * len(faults)
+            runs = [p.submit(strike, f, d) for p, f, d in zip(pools, faults, delays_s, strict=True)]
+        for run in runs:
+            run.result()
         for job in trial.jobs:
             if job is not trial.doomed:
                 job.finish()
+        self._supervise()
         self._count_spans(trial.jobs)
-        self._settle(lambda: self.announcements(trial.doomed))
-        self._settle(lambda: all(map(self._is_whole, trial.jobs)) and self._hangs(trial.doomed))
+        self.settle(lambda: self.announcements(trial.doomed))
+        self.settle(lambda: all(map(self._is_whole, trial.jobs)) and self._hangs(trial.doomed))
         return trial
 
     def finish(self, jobs):
@@ -148,7 +166,7 @@ class Rig:
         for job in jobs:
             job.finish()
         self._count_spans(jobs)
-        self._settle(lambda: all(map(self._is_whole, jobs)))
+        self.settle(lambda: all(map(self._is_whole, jobs)))
 
     def status(self, job):
         return self.cluster.query(Queries.job, job.name)
@@ -161,9 +179,15 @@ class Rig:
 
     def announcements(self, job):
         """The posts that have named the job's culprit, be it in a storm's digest."""
-        title = f"Hang in {job.name}: rank {Job.culprit} on {HOSTS[Job.culprit]}"
+        title = f"Hang in {job.name}: rank {job.culprit} on {job.hosts[job.culprit]}"
         posts = [message for message in self.slack.messages if message.thread_ts is None]
         return [post for post in posts if title in str([*post.earlier, post.payload])]
+
+    def delay_s(self, trial):
+        """From the hang, or from the last repair if that came later, to the message in Slack."""
+        start = max(trial.hung_at, *trial.mended_at.values())
+        posts = self.announcements(trial.doomed)
+        return posts[0].arrived - start if posts else None
 
     def audit(self):
         """Covers every job so far. Spans are compared for those that have hung or finished."""
@@ -175,7 +199,8 @@ class Rig:
                 surplus = (status.spans if status else 0) - self._expected_spans[job.name]
                 audit.spans_lost += max(-surplus, 0)
                 audit.spans_repeated += max(surplus, 0)
-            for incident in status.incidents if status else []:
+            sent = [incident for incident in self._pager.incidents if incident.job == job.name]
+            for incident in [*sent, *(status.incidents if status else [])]:
                 if _is_false(incident, job):
                     self._alarms[incident.id] = f"{job.name}: {incident.summary}"
                 elif incident.kind == "no_signal" and incident.severity != "info":
@@ -207,11 +232,13 @@ class Rig:
         ended = status.state == "finished" or not job.finished
         return ended and (status.spans >= self._expected_spans[job.name] or status.lost_records)
 
-    def _settle(self, condition):
+    def settle(self, condition):
         """Gives up quietly, since the audit says what is missing."""
         deadline = time.monotonic() + PATIENCE_S
-        while not condition() and time.monotonic() < deadline:
-            self._supervise()
+        while time.monotonic() < deadline:
+            with suppress(ServiceError):
+                if condition():
+                    return
             time.sleep(_POLL_S)
 
     def _supervise(self):
@@ -231,4 +258,4 @@ def _is_false(incident, job):
     """`no_signal` is the right thing to say of a job that cannot be seen."""
     if incident.kind == "no_signal":
         return False
-    return not (job.has_hung and (incident.kind, incident.culprits) == ("hang", [Job.culprit]))
+    return not (job.has_hung and (incident.kind, incident.culprits) == ("hang", [job.culprit]))

@@ -69,6 +69,22 @@ class Kafka(Server):
         self.listeners = {"PLAINTEXT": self.port, **(listeners or {})}
         self.properties = dict(properties or {})
         self.format_arguments = list(format_arguments)
+        self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+    @classmethod
+    def cluster(cls, size: int) -> list["Kafka"]:
+        """Nodes that form one cluster. Start them together, since each waits for a quorum."""
+        nodes = [cls() for _ in range(size)]
+        voters = [f"{n}@{HOST}:{node.controller_port}" for n, node in enumerate(nodes, 1)]
+        for number, node in enumerate(nodes, 1):
+            node.cluster_id = nodes[0].cluster_id
+            node.properties = {
+                "node.id": str(number),
+                "controller.quorum.voters": ",".join(voters),
+                "offsets.topic.replication.factor": str(size),
+                "min.insync.replicas": str(size // 2 + 1),
+            }
+        return nodes
 
     @property
     def address(self) -> str:
@@ -95,8 +111,7 @@ class Kafka(Server):
         }
 
     def _format(self, java: list[str]) -> None:
-        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        command = [*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster}"]
+        command = [*java, "kafka.tools.StorageTool", "format", f"--cluster-id={self.cluster_id}"]
         command += ["-c", "server.properties", *self.format_arguments]
         with self.log_path.open("ab") as log:
             if subprocess.run(command, cwd=self.folder, stdout=log, stderr=log).returncode:

@@ -12,12 +12,14 @@ from scripts.localservices.server import HOST, free_port
 class Link:
     """Forwards `port` to the loopback port `target`, which applies to new connections.
 
-    Answers are held back for `delay_s`.
+    Answers are held back for `delay_s`. Nothing crosses while `passing` is cleared.
     """
 
     def __init__(self, target: int) -> None:
         self.target = target
         self.delay_s = 0.0
+        self.passing = threading.Event()
+        self.passing.set()
         self.port = free_port()
         self._sockets = [socket.create_server((HOST, self.port))]
 
@@ -54,9 +56,12 @@ class Link:
 
         def write() -> None:
             with suppress(OSError):
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for due, data in iter(held.get, (0, b"")):
                     time.sleep(max(0, due - time.monotonic()))
+                    self.passing.wait()
                     sink.sendall(data)
+            with suppress(OSError), sink:
                 sink.shutdown(socket.SHUT_RDWR)
 
         for work in (read, write):

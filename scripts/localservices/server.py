@@ -54,7 +54,7 @@ class Server(ABC):
         self.folder = folder or Path(tempfile.mkdtemp(prefix=f"rankwatch-{self.name}-"))
         self.folder.mkdir(parents=True, exist_ok=True)
         self.log_path = self.folder / f"{self.name}.log"
-        self._process: subprocess.Popen[bytes] | None = None
+        self.process: subprocess.Popen[bytes] | None = None
 
     @abstractmethod
     def _prepare(self) -> list[str]:
@@ -62,7 +62,7 @@ class Server(ABC):
 
     @property
     def running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+        return self.process is not None and self.process.poll() is None
 
     def start(self: S) -> S:
         """Returns once the server accepts clients."""
@@ -71,8 +71,14 @@ class Server(ABC):
         command = self._prepare()
         with self.log_path.open("ab") as log:
             offset = log.tell()
-            self._process = subprocess.Popen(
-                command, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            # SIGXFSZ stays ignored, so a limit on file size acts as a full disk does.
+            self.process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                restore_signals=False,
             )
         try:
             self._await_ready(offset)
@@ -83,23 +89,23 @@ class Server(ABC):
 
     def stop(self) -> None:
         """Shuts down in good order, keeping the data."""
-        if self._process:
-            self._process.terminate()
+        if self.process:
+            self.process.terminate()
             try:
-                self._process.wait(STOP_TIMEOUT_S)
+                self.process.wait(STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 self.kill()
 
     def kill(self) -> None:
         """Crashes the server, keeping what it had written."""
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        if self.process:
+            self.process.kill()
+            self.process.wait()
 
     def send_signal(self, number: int) -> None:
         """SIGSTOP freezes the server with its connections open."""
-        if self._process:
-            self._process.send_signal(number)
+        if self.process:
+            self.process.send_signal(number)
 
     def check(self) -> None:
         """Raises ServiceError unless the server is running."""

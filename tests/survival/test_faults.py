@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from lab.chaos import faults
-from lab.chaos.rig import PATIENCE_S, SETTINGS, Audit, Rig
+from lab.chaos.rig import PATIENCE_S, Audit, Rig
 from lab.processes import wait_until
 
 
@@ -64,7 +64,7 @@ def test_a_rolling_restart_keeps_the_incident_and_its_thread(rig):
 def test_kafka_is_down(rig):
     before = rig.counter("kafka_errors")
     # Starting the broker takes as long again.
-    rig.run(partial(faults.kafka_down, seconds=faults.OUTAGE_S / 2))
+    rig.run(partial(faults.kafka_down, seconds=rig.outage_s / 2))
 
     assert rig.audit() == Audit()
     wait_until(lambda: rig.counter("kafka_errors") > before, PATIENCE_S, "the outage's count")
@@ -82,7 +82,7 @@ def test_a_tailer_is_killed_amid_bad_messages_bad_data_and_a_flood(rig):
     assert rig.audit() == Audit()
     skipped = sorted(rig.status(job).skipped_lines for job in trial.jobs)
     assert skipped == [0, 0, 0, 2 * len(faults.BAD_LINES)]
-    sent = 3 * 2 * SETTINGS["partitions"]
+    sent = 3 * 2 * rig.cluster.settings.partitions
     wait_until(lambda: rig.counter("set_aside") >= sent, PATIENCE_S, "the messages' count")
     assert rig.counter("set_aside") == sent
 
