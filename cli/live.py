@@ -16,7 +16,7 @@ from rankwatch.cli.lifetime import once_reachable
 from rankwatch.incidents import Change
 from rankwatch.ports import Flow, Lease, StateStore
 from rankwatch.producers.identity import identity_of
-from rankwatch.producers.polled import Polled
+from rankwatch.producers.polled.sources import Polled
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers

@@ -18,7 +18,7 @@ from rankwatch.producers.capture import install
 from rankwatch.producers.identity import identity_of
 from rankwatch.producers.kafka.client import Publisher, bootstrap_servers
 from rankwatch.producers.kafka.shipper import Shipper
-from rankwatch.producers.polled import Polled
+from rankwatch.producers.polled.sources import Polled
 from rankwatch.producers.tailer import Tailer
 from rankwatch.producers.tailer.volume import Volume, prepare
 from rankwatch.settings import Settings

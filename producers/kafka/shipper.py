@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from rankwatch.producers.kafka.client import Publisher
-from rankwatch.producers.polled import Polled
+from rankwatch.producers.polled.sources import Polled
 from rankwatch.producers.tailer import Checkpoint, Tailer
 
 log = logging.getLogger(__name__)

@@ -58,7 +58,7 @@ def sentinels(
     addresses: str, password: str | None, tls: ssl.SSLContext | None, connection_class: type
 ) -> Sentinel:
     """A client of the Sentinels at `addresses`. `connection_class` takes `tls`, if that is set."""
-    options = {
+    options: dict[str, Any] = {
         "password": password,
         "socket_connect_timeout": _SENTINEL_TIMEOUT_S,
         "socket_timeout": _SENTINEL_TIMEOUT_S,
@@ -66,10 +66,9 @@ def sentinels(
     }
     hosts = [_address(text.strip()) for text in addresses.split(",")]
     manager = Sentinel(hosts, sentinel_kwargs=options)  # type: ignore[no-untyped-call]
+    secured = options | {"tls": tls} if tls else options
     for client, (host, port) in zip(manager.sentinels, hosts, strict=True):
-        client.connection_pool = ConnectionPool(
-            connection_class, host=host, port=port, **options, **({"tls": tls} if tls else {})
-        )
+        client.connection_pool = ConnectionPool(connection_class, host=host, port=port, **secured)
     return manager
 
 

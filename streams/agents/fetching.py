@@ -63,11 +63,11 @@ def space_out_fetches(consumer: ConsumerT) -> None:
     async def getmany(timeout: float) -> AsyncIterator[Any]:
         nonlocal due
         await asyncio.sleep(due - time.monotonic())
-        async for item in fetch(timeout):  # type: ignore[attr-defined]
+        async for item in fetch(timeout):
             due = time.monotonic() + _FETCH_EVERY_S
             yield item
 
-    consumer.getmany = getmany  # type: ignore[method-assign,assignment]
+    consumer.getmany = getmany
 
 
 def _bundled(records: list[Any]) -> Iterator[Any]:

@@ -57,8 +57,8 @@ class Worker:
     async def run(self) -> None:
         """Run until cancelled, then save every partition and leave the group."""
         with self._watchdog:
+            await self._bus.check_libraries()
             try:
-                await self._bus.check_libraries()
                 await first_to_end(self._guard(), self.pipeline.run(), self._consume())
             finally:
                 await self._bus.probe.close()

@@ -11,6 +11,8 @@ from rankwatch.units import SECOND
 
 _LEAST_STEP_NS = 3 * SECOND
 """Smaller ones cannot be told from the delays of writing and reading a file."""
+_LATEST_NS = 2**62
+"""The latest time that a record may carry."""
 
 
 class ClockSteps(msgspec.Struct, gc=False):
@@ -34,5 +36,5 @@ class ClockSteps(msgspec.Struct, gc=False):
             back = jump_ns < -_LEAST_STEP_NS and type(event) is Heartbeat
             if back or (reach_ns is not None and jump_ns > reach_ns):
                 self.total_ns += jump_ns - usual_ns // 2
-            event.ts = max(event.ts - self.total_ns, 0)
+            event.ts = min(max(event.ts - self.total_ns, 0), _LATEST_NS)
             last_ns = max(last_ns, event.ts)

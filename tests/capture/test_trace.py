@@ -148,7 +148,7 @@ def test_a_stack_is_written_once_for_each_stall(path):
     thread = threading.Thread(target=load_batch)
     thread.start()
     waiting.wait()
-    stacks, counts = QuietWatch(trace, Flights(trace, None), thread.ident, lambda **_: None), []
+    stacks, counts = QuietWatch(trace, Flights(trace), thread.ident, lambda **_: None), []
     for times in ([0, 1.5], [2, 10, 100], [101, 102], [103]):
         if times[0] == 101:
             trace.begin(SPAN)

@@ -103,7 +103,7 @@ def test_tables_come_from_the_file_or_as_json(toml):
     ("name", "value", "message"),
     [
         ("SLACK_ROUTES", '[{"webhook": "https://s3cret"', "is not valid JSON at character"),
-        ("SLACK_ROUTES", '[{"webhook": "https://s3cret"}]', "table 1: .* field `jobs`"),
+        ("SLACK_ROUTES", '[{"domain": "https://s3cret"}]', "table 1: .*domain"),
         ("SLACK_ROUTES", '[{"jobs": "*", "https://s3cret": 1}]', "table 1: .*unknown field"),
         ("SLACK_ROUTES", '[{"jobs": "*", "chanel": "s3cret"}]', "unknown field `chanel`"),
         ("SLACK_ROUTES", '{"jobs": "s3cret"}', "Expected `array`"),

@@ -323,6 +323,7 @@ def test_each_component_gets_only_the_secrets_that_it_needs(production):
     kafka = {f"kafka_{key}": f"rankwatch-kafka/{key}" for key in ("username", "password")}
     kafka["kafka_ca"] = "rankwatch-kafka/ca.crt"
     redis = {"redis_password": "rankwatch-redis/password", "redis_ca": "rankwatch-redis/ca.crt"}
+    redis["redis_sentinel_password"] = "rankwatch-redis/sentinel-password"
     kafka["signing_secret"] = "rankwatch-signer/secret"
     assert secrets("tail") == kafka
     assert secrets("api") == redis | {

@@ -55,4 +55,4 @@ def test_with_nothing_to_read_it_says_what_to_give(tmp_path, command):
     with Cluster(tmp_path) as cluster:
         process = cluster.start(command)
         assert process.wait(60) == 2
-        assert "give a PATH to follow, or --scrape URL" in process.err
+        assert "give a PATH to follow, --scrape URL or --ras" in process.err

@@ -107,8 +107,8 @@ RANKWATCH_{{ upper $key }}: {{ ternary $value (toJson $value) (kindIs "string" $
 {{- include "rankwatch.secretEnv" (list "redis_password" (include "rankwatch.generated" .) "redis-password" false) }}
 {{- end }}
 {{- include "rankwatch.secretEnv" (list "redis_password" .Values.redis.existingSecret "password" true) }}
-{{- if hasPrefix "rediss:" .Values.redis.url }}
 {{- include "rankwatch.secretEnv" (list "redis_sentinel_password" .Values.redis.existingSecret "sentinel-password" true) }}
+{{- if hasPrefix "rediss:" .Values.redis.url }}
 {{- include "rankwatch.secretEnv" (list "redis_ca" .Values.redis.existingSecret "ca.crt" true) }}
 {{- end }}
 {{- end }}

@@ -1,0 +1,1 @@
+"""Joins the sources that are asked instead of read."""
