@@ -87,6 +87,7 @@ def main() -> int:
     print(f"false alarms: {len(audit.false_alarms)}")
     print(f"no_signal warnings, which are no false alarms: {len(rig.no_signal_warnings)}")
     print(f"hangs missed: {len(audit.hangs_missed)} of {len(rounds)}")
+    print(f"hangs first put down to the culprit's whole host: {len(rig.whole_hosts)}")
     print(f"hangs announced twice: {len(audit.hangs_repeated)}")
     print(f"unplanned exits: {len(audit.unplanned_exits)}")
     delays_s = [delay_s for trial in rig.trials if (delay_s := rig.delay_s(trial)) is not None]

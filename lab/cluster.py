@@ -40,9 +40,9 @@ class Cluster:
             if failure:
                 print(f"$ {' '.join(process.args)}\n{process.err[-8000:]}")
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, program=RANKWATCH):
         stem = self._folder / f"{next(self._numbers)}-{arguments[0]}"
-        process = ChildProcess([*RANKWATCH, *arguments], stem, self._env | (env or {}), self.cwd)
+        process = ChildProcess([*program, *arguments], stem, self._env | (env or {}), self.cwd)
         self._processes.append(process)
         return process
 

@@ -74,6 +74,7 @@ class Rig:
         self._unplanned_exits = []
         self._alarms = {}
         self.no_signal_warnings = set()
+        self.whole_hosts = set()
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -201,7 +202,9 @@ class Rig:
                 audit.spans_repeated += max(surplus, 0)
             sent = [incident for incident in self._pager.incidents if incident.job == job.name]
             for incident in [*sent, *(status.incidents if status else [])]:
-                if _is_false(incident, job):
+                if _is_whole_host(incident, job):
+                    self.whole_hosts.add(incident.id)
+                elif _is_false(incident, job):
                     self._alarms[incident.id] = f"{job.name}: {incident.summary}"
                 elif incident.kind == "no_signal" and incident.severity != "info":
                     self.no_signal_warnings.add(incident.id)
@@ -252,6 +255,12 @@ class Rig:
             else:
                 self.remove_worker(process, kill=True)
                 self.add_worker()
+
+
+def _is_whole_host(incident, job):
+    """The culprit's host fell silent as the job hung, which looks like the loss of that node."""
+    blamed = (incident.kind, incident.cause, incident.hosts)
+    return job.has_hung and blamed == ("hang", "node_lost", [job.hosts[job.culprit]])
 
 
 def _is_false(incident, job):

@@ -12,15 +12,15 @@ from faust.types import TP, ConsumerT
 
 from rankwatch.errors import RankwatchError
 
-Bundle = list[tuple[int, bytes | None]]
-"""Offsets and frames of consecutive messages of one partition."""
+Bundle = list[tuple[int, bytes | None, bytes | None]]
+"""Offsets, frames and keys of consecutive messages of one partition."""
 
 FETCH_BYTES = 256 << 10
 """Of each partition at a time. A larger message still comes whole."""
 _BUNDLE_BYTES = 64 << 10
 _BUNDLE_MESSAGES = 128
 _FETCH_EVERY_S = 0.025
-_LONG_POLL_MS = 100
+LONG_POLL_MS = 100
 _ANY_OFFSET = 2**62
 """Faust drops an event whose offset is below the last one's, even after a seek. So every event
 gets this one, and the true offsets travel in its bundle."""
@@ -43,7 +43,7 @@ def shorten_long_polls(consumer: Any) -> None:
     A partition whose last messages are still being worked on is left out of the next fetch. If the
     others are idle, the busiest partition then waits for as long as that fetch does.
     """
-    consumer._fetcher._fetch_max_wait_ms = _LONG_POLL_MS
+    consumer._fetcher._fetch_max_wait_ms = LONG_POLL_MS
 
 
 class Bundling(DefaultSchedulingStrategy):
@@ -74,7 +74,7 @@ def _bundled(records: list[Any]) -> Iterator[Any]:
     bundle: Bundle = []
     size = 0
     for record in records:
-        bundle.append((record.offset, record.value))
+        bundle.append((record.offset, record.value, record.key))
         size += len(record.value or b"")
         if record is records[-1] or size >= _BUNDLE_BYTES or len(bundle) >= _BUNDLE_MESSAGES:
             yield dataclasses.replace(record, offset=_ANY_OFFSET, value=bundle)

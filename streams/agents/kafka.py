@@ -24,6 +24,7 @@ from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.fetching import (
     FETCH_BYTES,
+    LONG_POLL_MS,
     Bundle,
     Bundling,
     require_private,
@@ -36,6 +37,7 @@ from rankwatch.tasks import timeout
 T = TypeVar("T")
 _ANSWER_S = 5
 _PROBE_REQUEST_MS = 4000
+_READ_MS = 4000
 _METADATA_AGE_MS = 5000
 """A frozen broker closes no connection, so only fresh metadata shows who has replaced it."""
 
@@ -63,7 +65,7 @@ class _App(faust.App):
 
 
 class _Probe:
-    """Asks where partitions begin and end.
+    """A consumer outside the group. It asks where partitions begin and end, or reads them again.
 
     After any failure it connects afresh. aiokafka gives up on a frozen broker without refreshing
     its metadata, and would go on asking that broker.
@@ -74,12 +76,26 @@ class _Probe:
         self._security = security
         self._client: AIOKafkaConsumer | None = None
         self._connecting = asyncio.Lock()
+        self._reading = asyncio.Lock()
 
     async def offsets(self, tps: list[TopicPartition], end: bool) -> dict[TopicPartition, int]:
+        async with self._asking() as client:
+            return dict(await (client.end_offsets if end else client.beginning_offsets)(tps))
+
+    async def read(self, tp: TopicPartition, offset: int) -> list[Incoming]:
+        async with self._reading, self._asking() as client:
+            if client.assignment() != {tp}:
+                client.assign([tp])
+            client.seek(tp, offset)
+            fetched = await client.getmany(tp, timeout_ms=_READ_MS)
+        return [Incoming(r.partition, r.offset, r.value or b"", r.key) for r in fetched.get(tp, [])]
+
+    @contextlib.asynccontextmanager
+    async def _asking(self) -> AsyncIterator[AIOKafkaConsumer]:
         client = await self.connect()
         try:
             async with answering():
-                return dict(await (client.end_offsets if end else client.beginning_offsets)(tps))
+                yield client
         except ServiceError:
             if self._client is client:
                 await self.close()
@@ -92,6 +108,8 @@ class _Probe:
                     bootstrap_servers=random.sample(self._servers, len(self._servers)),
                     client_id="rankwatch-probe",
                     request_timeout_ms=_PROBE_REQUEST_MS,
+                    auto_offset_reset="earliest",
+                    fetch_max_wait_ms=LONG_POLL_MS,
                     **self._security,
                 )
                 try:
@@ -146,6 +164,7 @@ class KafkaBus:
             topic_disable_leader=True,
         )
         self.probe = _Probe(servers, security)
+        self._rereader = _Probe(servers, security)  # Its fetches must not hold up the probe.
         self._topics: dict[Stage, str] = {
             "join": settings.events_topic,
             "detect": settings.windows_topic,
@@ -170,10 +189,10 @@ class KafkaBus:
     def messages(self, event: faust.EventT[Any]) -> Iterator[Incoming]:
         """The messages that an event carries. It stops early after a rebalance."""
         message = event.message
-        for offset, frame in cast(Bundle, message.value):
+        for offset, frame, key in cast(Bundle, message.value):
             if message.generation_id != self.app.consumer_generation_id:
                 return
-            yield Incoming(message.partition, offset, frame or b"")
+            yield Incoming(message.partition, offset, frame or b"", key)
 
     async def send(self, message: Outgoing) -> None:
         frame, key, partition = message
@@ -215,6 +234,13 @@ class KafkaBus:
         async with answering():
             await self._in_consumer(seek())
         return True
+
+    async def read(self, partition_id: PartitionId, offset: int) -> list[Incoming]:
+        return await self._rereader.read(self._tp(partition_id), offset)
+
+    async def close(self) -> None:
+        """Closes the connections that Faust does not own."""
+        await asyncio.gather(self.probe.close(), self._rereader.close())
 
     async def commit(self, partition_id: PartitionId, offset: int) -> None:
         # Faust's own commit crashes the app on any error, and cannot be given up in an outage.

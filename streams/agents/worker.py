@@ -61,7 +61,7 @@ class Worker:
             try:
                 await first_to_end(self._guard(), self.pipeline.run(), self._consume())
             finally:
-                await self._bus.probe.close()
+                await self._bus.close()
                 with contextlib.suppress(ServiceError):
                     async with answering():
                         await self._app.stop()

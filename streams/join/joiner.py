@@ -1,5 +1,7 @@
 """The join stage of one partition: batches in, windows out. It does no I/O and reads no clock."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from rankwatch.batches import Batch, Chunk, Origin, Skips
@@ -94,6 +96,7 @@ class Joiner:
         self._hosts = _SNAPSHOTS.decode(snapshot) if snapshot else {}
         self._unsent: dict[tuple[str, str], _Host] = {}
         self._swept_ns: int | None = None
+        self._held_back: set[str] = set()
         self._recount_groups()
 
     def apply(self, batch: Batch, now_ns: int) -> list[Windows]:
@@ -127,6 +130,7 @@ class Joiner:
 
     def flush(self, now_ns: int, force: bool = False) -> list[Windows]:
         """The windows that are due: about one message a second for each host with news."""
+        self._repeat_held_back()
         due = [
             key
             for key, host in self._unsent.items()
@@ -144,6 +148,25 @@ class Joiner:
     def fall_behind(self, now_ns: int) -> None:
         """The worker is behind, so silent processes may be alive: forget none for a minute."""
         self._swept_ns = now_ns
+
+    def hold_back(self, tenants: Iterable[str]) -> None:
+        """Name the jobs, and the namespaces as `NAMESPACE/`, whose batches the caller delays.
+
+        Their windows go on, and say that they are behind, so our delay is not taken for a hang.
+        """
+        self._repeat_held_back()  # Those that are no longer held back must say so.
+        self._held_back = set(tenants)
+
+    def _is_held_back(self, job: str) -> bool:
+        return job in self._held_back or job[: job.find("/") + 1] in self._held_back
+
+    def _repeat_held_back(self) -> None:
+        for key, host in self._hosts.items() if self._held_back else ():
+            if self._is_held_back(key[0]) and not host.goodbye:
+                host.unsent |= {
+                    n: None for n, f in host.processes.items() if not f.process.facts.exit
+                }
+                self._unsent[key] = host
 
     def snapshot(self) -> bytes:
         return _SNAPSHOTS.encode(self._hosts)
@@ -173,15 +196,15 @@ class Joiner:
                 )
             return messages[origin, goodbye]
 
+        held_back = self._is_held_back(key[0])
         for name in host.unsent:
             followed = host.processes[name]
             process, origin = followed.process, followed.origin or Origin()
             if followed.shared:
                 origin = Origin(namespace=origin.namespace)
             message = message_of(origin, followed.goodbye)
-            message.windows.append(
-                take_window(process, followed.now_ns, followed.behind, followed.age_ns)
-            )
+            behind = followed.behind or (held_back and not process.facts.exit)
+            message.windows.append(take_window(process, followed.now_ns, behind, followed.age_ns))
             # The detect stage keeps a group only once it is in use, so a new lane is news too.
             known = len(process.groups) + len(process.lanes)
             if (
@@ -199,7 +222,7 @@ class Joiner:
 
     def _forget(self, now_ns: int) -> None:
         for key, host in list(self._hosts.items()):
-            if key in self._unsent:
+            if key in self._unsent or self._is_held_back(key[0]):
                 continue
             for name, followed in list(host.processes.items()):
                 patience = _FORGET_EXITED_NS if followed.process.facts.exit else _FORGET_NS

@@ -12,6 +12,7 @@ class Incoming(NamedTuple):
     partition: int
     offset: int
     frame: bytes
+    key: bytes | None = None
 
 
 class PartitionId(NamedTuple):
@@ -57,6 +58,9 @@ class Bus(Protocol):
 
     async def rewind(self, partition_id: PartitionId, offset: int) -> bool:
         """Deliver again from `offset`, after what is already on its way. False if it cannot."""
+
+    async def read(self, partition_id: PartitionId, offset: int) -> list[Incoming]:
+        """Some of the messages from `offset` on, apart from their regular delivery."""
 
     def commit(self, partition_id: PartitionId, offset: int) -> Awaitable[None]:
         """Make `offset` the start offset."""

@@ -32,6 +32,8 @@ class Health(msgspec.Struct):
     """Messages that were damaged, wrongly signed, from a newer release, or made a stage raise."""
     unsigned: int = 0
     """Messages that only `allow_unsigned` has let in."""
+    put_off: int = 0
+    """Messages of a flooding tenant that were left for the slow lane."""
     missed: int = 0
     """Messages that left Kafka, or whose state left Redis, before they were in a snapshot."""
     stage_errors: int = 0

@@ -62,6 +62,9 @@ class MemoryBus:
     async def rewind(self, partition_id: PartitionId, offset: int) -> bool:
         return False
 
+    async def read(self, partition_id: PartitionId, offset: int) -> list[Incoming]:
+        return []  # Its messages have no key, so none is ever put off.
+
     async def commit(self, partition_id: PartitionId, offset: int) -> None:
         """Nothing outlives the process, so there is nothing to resume."""
 

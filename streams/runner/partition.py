@@ -16,6 +16,7 @@ from rankwatch.signing import Verifier
 from rankwatch.streams.runner.bus import Bus, PartitionId
 from rankwatch.streams.runner.health import Monitor, describe
 from rankwatch.streams.runner.sender import WindowSender
+from rankwatch.streams.runner.slow_lane import Shares
 from rankwatch.tasks import timeout
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Context:
     monitor: Monitor
     snapshot_s: float
     verifier: Verifier
+    shares: Shares
 
 
 class Partition(ABC):
@@ -90,7 +92,12 @@ class Partition(ABC):
 
     @property
     def caught_up(self) -> bool:
-        return self.active and time.monotonic() - self._complete_at < _FRESH_S
+        return self.active and self.delay_s < _FRESH_S
+
+    @property
+    def delay_s(self) -> float:
+        """The age of the newest end of the partition that it has reached."""
+        return time.monotonic() - self._complete_at
 
     @property
     def lag_s(self) -> float:
@@ -143,13 +150,18 @@ class Partition(ABC):
     def _applying(self, offset: int) -> Iterator[None]:
         """Moves past the message at `offset`. One that makes the stage raise is set aside."""
         self._monitor.health.messages += 1
+        with self._setting_aside(offset):
+            yield
+        self._position = offset + 1
+        self._pass_ends()
+
+    @contextlib.contextmanager
+    def _setting_aside(self, offset: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             reason = str(error) if isinstance(error, FormatError) else describe(error)
             self._monitor.trouble("set_aside", f"{self.id}, offset {offset}: {reason}")
-        self._position = offset + 1
-        self._pass_ends()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

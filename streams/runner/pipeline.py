@@ -13,6 +13,7 @@ from rankwatch.streams.runner.bus import Bus, Incoming, PartitionId
 from rankwatch.streams.runner.health import Monitor
 from rankwatch.streams.runner.partition import Context, Partition
 from rankwatch.streams.runner.sender import WindowSender
+from rankwatch.streams.runner.slow_lane import Shares
 from rankwatch.streams.runner.stages import DetectPartition, JoinPartition, Observers
 from rankwatch.tasks import first_to_end
 
@@ -41,7 +42,10 @@ class Pipeline:
         self._bus = bus
         self._rules_for = rules_for or settings.rules_for
         self._observers = observers or Observers()
-        self._context = Context(bus, store, self._monitor, settings.snapshot_s, Verifier(settings))
+        shares = Shares(lambda: max((each.delay_s for each in self.partitions), default=0))
+        self._context = Context(
+            bus, store, self._monitor, settings.snapshot_s, Verifier(settings), shares
+        )
         self._sender = WindowSender(bus, self._monitor)
         self._probe_error = "no answer yet"
         self._joins: dict[int, JoinPartition] = {}

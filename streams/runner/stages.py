@@ -1,9 +1,11 @@
 """The two stages, each as one partition sees it."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rankwatch.errors import FormatError, ServiceError
 from rankwatch.incidents import Change
 from rankwatch.ports import Lease
 from rankwatch.rules import Rules
@@ -14,8 +16,12 @@ from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.runner.bus import Incoming, PartitionId
 from rankwatch.streams.runner.partition import Context, Partition
 from rankwatch.streams.runner.sender import WindowSender
+from rankwatch.streams.runner.slow_lane import Cursors, cursors_in, tenant_of, with_cursors
+from rankwatch.text import printable
 from rankwatch.windows import Windows
 from rankwatch.wire import BATCHES, WINDOWS
+
+_RETRY_S = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +39,8 @@ class JoinPartition(Partition):
         super().__init__(partition_id, context, sender)
         self._verifier = context.verifier
         self._in_last_pulse = False
+        self._cursors: Cursors = {}
+        self._slow_lane: asyncio.Task[None] | None = None
 
     def join_by_correlation_id(self, message: Incoming) -> None:
         """Pair each begin with its end, and queue the per-rank windows that are due."""
@@ -40,11 +48,76 @@ class JoinPartition(Partition):
             signer = self._verifier.signer(message.frame)
             if signer is None:
                 self._monitor.health.unsigned += 1
-            for claimed in BATCHES.decode_in_parts(message.frame):
-                batch = owned_by(claimed, signer) if signer else claimed
-                self._sender.put(self._joiner.apply(batch, time.time_ns()))
+            tenant = tenant_of(signer, message.key)
+            if tenant and self._puts_off(tenant, message.offset):
+                return
+            began = time.thread_time()
+            try:
+                self._join(message, signer)
+            finally:
+                if tenant:
+                    self._context.shares.charge(tenant, time.thread_time() - began)
+
+    async def release(self) -> None:
+        if self._slow_lane:
+            self._slow_lane.cancel()
+        await super().release()
+
+    def _join(self, message: Incoming, signer: str | None) -> None:
+        for claimed in BATCHES.decode_in_parts(message.frame):
+            batch = owned_by(claimed, signer) if signer else claimed
+            self._sender.put(self._joiner.apply(batch, time.time_ns()))
+
+    def _puts_off(self, tenant: str, offset: int) -> bool:
+        """Whether the tenant is in the slow lane, or enters it with the message at `offset`."""
+        if tenant not in self._cursors:
+            if not self._context.shares.is_greedy(tenant):
+                return False
+            self._cursors[tenant] = offset
+            self._joiner.hold_back(self._cursors)
+        text = f"{self.id} reads {printable(tenant)} later, so that other jobs need not wait"
+        self._monitor.trouble("put_off", text)
+        return True
+
+    async def _run_slow_lane(self) -> None:
+        while self._cursors and self.active:
+            for tenant in list(self._cursors):
+                try:
+                    await self._catch_up(tenant)
+                except ServiceError as error:
+                    self._monitor.trouble("kafka_errors", f"{error}; retrying")
+                    await asyncio.sleep(_RETRY_S)
+
+    async def _catch_up(self, tenant: str) -> None:
+        """Apply the tenant's part of one fetch. It leaves the slow lane once nothing is left."""
+        shares = self._context.shares
+        for message in await self._context.bus.read(self.id, self._cursors[tenant]):
+            if message.offset >= self._position:
+                break
+            await self._sender.room()
+            async with shares.turn:
+                began = time.thread_time()
+                self._join_if_from(tenant, message)
+                self._cursors[tenant] = message.offset + 1
+                await shares.rest(time.thread_time() - began)
+        else:
+            if self._cursors[tenant] < self._position:
+                return
+        del self._cursors[tenant]
+        self._joiner.hold_back(self._cursors)
+
+    def _join_if_from(self, tenant: str, message: Incoming) -> None:
+        try:
+            signer = self._verifier.signer(message.frame)
+        except FormatError:
+            return  # It was counted when it first came.
+        if tenant_of(signer, message.key) == tenant:
+            with self._setting_aside(message.offset):
+                self._join(message, signer)
 
     def flush(self) -> None:
+        if self._cursors and self.active and (not self._slow_lane or self._slow_lane.done()):
+            self._slow_lane = asyncio.create_task(self._run_slow_lane())
         if self.active and not self._sender.full:
             with self._guarded():
                 self._sender.put(self._windows())
@@ -68,12 +141,14 @@ class JoinPartition(Partition):
 
     def _restore(self, snapshot: bytes | None) -> None:
         self._joiner = Joiner(self.id.partition, snapshot)
+        self._cursors = cursors_in(snapshot)
+        self._joiner.hold_back(self._cursors)
 
     def _queue_windows(self) -> None:
         self._sender.put(self._windows(force=True))
 
     def _snapshot(self) -> bytes:
-        return self._joiner.snapshot()
+        return with_cursors(self._joiner.snapshot(), self._cursors)
 
 
 class DetectPartition(Partition):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from rankwatch.producers.capture.runtime import identity
 from rankwatch.producers.capture.runtime.flights import Flights
+from rankwatch.producers.capture.runtime.poller import Poller
 from rankwatch.producers.capture.runtime.quiet import QuietWatch
 from rankwatch.producers.capture.runtime.stacks import stack_note
 from rankwatch.producers.capture.runtime.steps import Steps
@@ -145,10 +146,11 @@ def test_a_stack_is_written_once_for_each_stall(path):
         return waiting.set() or release.acquire()
 
     release.acquire()
-    thread = threading.Thread(target=load_batch)
+    thread = threading.Thread(target=load_batch, daemon=True)
     thread.start()
     waiting.wait()
-    stacks, counts = QuietWatch(trace, Flights(trace), thread.ident, lambda **_: None), []
+    flights, counts = Flights(trace), []
+    stacks = QuietWatch(trace, flights, Poller(trace, flights, {}), thread.ident, lambda **_: None)
     for times in ([0, 1.5], [2, 10, 100], [101, 102], [103]):
         if times[0] == 101:
             trace.begin(SPAN)
