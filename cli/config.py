@@ -80,6 +80,7 @@ def _explain(reason: str, where: str) -> str:
     # A webhook or token that was written where a key belongs is still a secret.
     reason = re.sub(r"(unknown field) `(?![a-z_]{1,30}`$).*", r"\1", reason, flags=re.DOTALL)
     if place := re.match(r"(\w+)\[(\d+)\](?:\.(\w+))?", where):
+        reason = re.sub(r"(?i)(invalid enum value) .*", r"\1", reason, flags=re.DOTALL)
         noun = "table" if place[1] in _TABLE_LISTS else "item"
         return ": ".join(filter(None, [f"{noun} {int(place[2]) + 1}", place[3], reason]))
     return reason

@@ -17,6 +17,19 @@ settings.register_profile(
 )
 settings.load_profile("rankwatch")
 
+_MOSTLY_WAITING = (
+    "tests/survival/test_faults.py",
+    "tests/capture/test_jobs.py",
+    "tests/kubernetes/test_rendered_pipeline.py",
+    "tests/pipeline/",
+    "tests/heavy/test_frameworks.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Long files that mostly wait start first, so that the others can use the cores meanwhile."""
+    items.sort(key=lambda item: not item.nodeid.startswith(_MOSTLY_WAITING))
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):

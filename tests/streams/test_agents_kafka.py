@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import sys
 
@@ -9,14 +10,18 @@ import pytest
 from aiokafka import AIOKafkaProducer
 from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
+from lab.chaos.tenant import flood
 from rankwatch.cli.commands.worker import work
 from rankwatch.errors import RankwatchError, ServiceError
+from rankwatch.events import End
 from rankwatch.producers.kafka.client import ensure_topics
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
+from rankwatch.streams.agents.kafka import KafkaBus
 from rankwatch.streams.agents.worker import Worker
+from rankwatch.streams.runner.slow_lane import Shares
 from rankwatch.wire import BATCHES
 from tests.support.live_job import SPANS, stuck_job, until
 
@@ -81,6 +86,37 @@ def test_a_silent_job_is_still_judged_after_a_handover(settings):
                 job = await until(lambda: job_where(lambda job: job.incidents), "an incident")
                 assert (job.spans, job.incidents[0].kind) == (SPANS, "no_signal")
                 assert (health.set_aside, health.replayed, health.missed) == (0, 0, 0)
+
+    asyncio.run(scenario())
+
+
+def test_a_flood_waits_through_a_handover_while_another_job_is_judged(settings, monkeypatch):
+    batches = list(itertools.islice(flood(steps_a_batch=1), 5))
+    spans = sum(type(e) is End for b in batches for chunk in b.chunks for e in chunk.events)
+
+    async def scenario():
+        async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as producer:
+            for batch in (*batches, stuck_job(0)):
+                await producer.send_and_wait(
+                    settings.events_topic, BATCHES.encode(batch), batch.key
+                )
+        async with connect(settings) as client:
+
+            async def has_spans(name, count):
+                job = await Queries(client, settings).job(name)
+                return job if job and job.spans == count else None
+
+            with monkeypatch.context() as patch:
+                answers = iter([False, True, False])
+                patch.setattr(Shares, "is_greedy", lambda *_: next(answers))
+                patch.setattr(KafkaBus, "read", lambda *_: asyncio.Event().wait())
+                async with worker(settings, client) as health:
+                    await until(lambda: has_spans("stuck", SPANS), "the job behind the flood")
+                    await until(lambda: has_spans("flood", spans // 5), "the flood's first batch")
+                    assert health.put_off == 4
+            async with worker(settings, client) as health:
+                job = await until(lambda: has_spans("flood", spans), "all of the flood")
+                assert (job.lost_records, health.missed, health.set_aside) == (0, 0, 0)
 
     asyncio.run(scenario())
 
