@@ -107,6 +107,7 @@ KNOWN_ERRORS = (
         "Give the container a larger /dev/shm, or use fewer loader workers."),
     KnownError(
         r"oom[-_]kill event|task(?:s)? [\d,-]{1,200}: Out Of Memory|node running low on memory"
+        r"|exceeded memory limit \("
         r"|can't allocate memory|Cannot allocate memory|std::bad_alloc|\b(?:_Array)?MemoryError",
         "host out of memory", Role.CAUSE, _WORKLOAD, False, _MORE_HOST_MEMORY),
     KnownError(
@@ -126,6 +127,11 @@ KNOWN_ERRORS = (
         "a data loader worker that was killed, most often for lack of host memory",
         Role.CAUSE, _WORKLOAD, None, _MORE_HOST_MEMORY),
     KnownError(
+        r"DataLoader worker \(pid \d{1,10}\) is killed by signal: Terminated"
+        r"|failed \(exitcode: -15\)",
+        "a process that got SIGTERM from outside", Role.LOST_PEER, _UNKNOWN, None,
+        "Find who sent the signal: the scheduler, a memory guard such as earlyoom, or a person."),
+    KnownError(
         r"DataLoader worker \(pid.{1,200}?(?:is killed by signal|exited unexpectedly)"
         r"|DataLoader timed out after",
         "a data loader worker that died or stalled", Role.CAUSE, _WORKLOAD, None,
@@ -136,7 +142,7 @@ KNOWN_ERRORS = (
         "Choose another MASTER_PORT, or end the earlier job that still holds this one."),
     KnownError(
         r"Node failure on (?P<host>[\w.-]{1,253})|DUE TO NODE FAILURE",
-        "a node that failed", Role.CAUSE, _INFRASTRUCTURE, True,
+        "the loss of a node", Role.CAUSE, _INFRASTRUCTURE, True,
         "Ask Slurm which node and why (sinfo -R), and restart the job without it."),
     KnownError(
         r"NET/g?IB ?: Got completion(?: from peer (?P<peer>[\w.:-]{1,253}))?",
@@ -204,7 +210,7 @@ KNOWN_ERRORS = (
         "Run with PYTHONFAULTHANDLER=1 to see the line, and check that compiled extensions match "
         "this PyTorch. Suspect the node only if the fault stays with it."),
 )
-"""The first row that matches decides, so causes come before symptoms, and vague wordings last."""
+"""The first row that matches decides, so exact wordings come before vague ones."""
 # fmt: on
 
 _COMPILED = [(re.compile(error.pattern), error) for error in KNOWN_ERRORS]

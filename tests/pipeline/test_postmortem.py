@@ -34,6 +34,10 @@ def traceback(rank, error):
     return "".join(f"{'' if rank is None else f'[rank{rank}]: '}{line}\n" for line in lines)
 
 
+def steps(count):
+    return "step 1, loss 2.5\n" * count
+
+
 def recorded(name):
     return (RECORDED / f"{name}.log").read_text()
 
@@ -128,6 +132,92 @@ def test_an_exception_that_was_caught_is_not_the_cause():
 
     assert "nothing to judge" in Read(caught).decoder.rejected
     assert "KeyError" in judge(caught + traceback(1, "KeyError: 'x'"))["summary"]
+
+
+WARNED = "".join(
+    f"[rank0]:W0105 10:00:00.974000 23 torch/_dynamo/convert_frame.py:10] {line}\n"
+    for line in traceback(None, "RuntimeError: no compiler").splitlines()
+)
+
+
+@pytest.mark.parametrize(
+    "caught",
+    [
+        WARNED,
+        "[rank3]:[W105 10:00:00.1 socket.cpp:464] RuntimeError: Socket Timeout, retrying\n",
+        "[rank3]: retrying after OSError: [Errno 5] Input/output error\n",
+        f"halving the batch after {OOM}\n",
+    ],
+)
+def test_an_error_that_is_only_logged_is_no_failure(caught):
+    assert "nothing to judge" in Read(caught + steps(20)).decoder.rejected
+
+
+def test_a_warning_with_a_traceback_does_not_hide_a_kill():
+    assert verdicts(WARNED + recorded("torchrun-sigkill")) == [("killed", [1])]
+
+
+def test_an_exception_of_the_main_script_is_shown_whatever_its_name():
+    assert "Diverged: loss is nan" in judge(traceback(1, "Diverged: loss is nan"))["summary"]
+
+
+CANCELLED = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-05T10:00:00 {} ***\n"
+PREEMPTED = CANCELLED.format("DUE TO PREEMPTION")
+TERMINATED = "E0105 10:00:00.1 5 api.py:869] failed (exitcode: -15) local_rank: 2 (pid: 9)\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["torchrun-one", "torchrun-sigkill", "torchrun-timeout", "slurm-one", "slurm-sigsegv"]
+)
+def test_a_failure_after_a_requeue_is_found(name):
+    (incident,) = judge(PREEMPTED + steps(400) + recorded(name))["incidents"]
+
+    assert (incident["attempt"], incident["culprits"]) == (1, [1])
+
+
+def test_a_job_that_is_slow_to_stop_has_not_failed():
+    killed = "srun: error: n1: task 1: Killed\n"
+    exited = "srun: error: n1: task 0: Exited with exit code 1\n"
+
+    assert verdicts(PREEMPTED + steps(400) + killed) == []
+    assert verdicts(PREEMPTED + steps(400) + traceback(0, LOST) + exited) == []
+    assert verdicts(PREEMPTED + steps(400) + traceback(0, LOST) + TERMINATED) == []
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        (TERMINATED, "exitcode: -15"),
+        (
+            CANCELLED.format("DUE TO TASK FAILURE") + "srun: error: n2: task 5: Bus error\n",
+            "Task 5 on n2 died of SIGBUS",
+        ),
+        (
+            "slurmstepd: error: StepId=7.0 exceeded memory limit (9 > 8), being killed\n"
+            + CANCELLED.format(""),
+            "host out of memory",
+        ),
+        (
+            "[rank: 3] Child process with PID 12 terminated with code -9.\n",
+            "Local rank 3 died of SIGKILL",
+        ),
+        ("job.sh: line 3:  4242 Segmentation fault      python a.py\n", "died of SIGSEGV"),
+    ],
+)
+def test_a_death_without_a_traceback_is_found(log, words):
+    (incident,) = judge(steps(50) + log)["incidents"]
+
+    assert words in incident["summary"]
+
+
+def test_a_helper_that_a_script_kills_is_no_failure():
+    assert Read("job.sh: line 3:  4242 Killed      nvidia-smi -l\n").decoder.rejected
+
+
+def test_a_rank_whose_loader_was_told_to_stop_is_a_victim():
+    stopped = "RuntimeError: DataLoader worker (pid 5) is killed by signal: Terminated."
+
+    assert verdicts(traceback(0, stopped) + recorded("torchrun-sigkill")) == [("killed", [1])]
 
 
 def test_an_error_far_into_a_log_is_found_however_the_file_is_cut():

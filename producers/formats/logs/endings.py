@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from signal import SIGKILL, SIGTERM
+from signal import SIGABRT, SIGKILL, SIGTERM
 
 from rankwatch import log_notes
 from rankwatch.events import Exit, Note
@@ -16,6 +16,7 @@ from rankwatch.producers.formats.logs.launchers import Ended, Failed, Launched, 
 from rankwatch.producers.formats.logs.runs import Runs, Speaker
 from rankwatch.producers.formats.logs.tracebacks import Error, Tracebacks
 
+_LINES_OF_ANOTHER_RUN = 300
 _LINES_BEFORE_AN_ENDING = 300
 _LINES_BEFORE_THE_END = 8
 """An error that may have been caught counts only so near to a launcher's report, or to the end."""
@@ -46,6 +47,12 @@ class _Run:
     is_ending: bool = False
     """Slurm is ending the tasks that are left."""
     is_stopped: bool = False
+    last_trouble: int = 0
+    """The line of the last stop, exit or error."""
+    ran_on: bool = False
+    """It has printed much since it was stopped: it is slow to end, or has been started again."""
+    held: dict[int, Error] = field(default_factory=dict)
+    """The symptoms since then, by line. They count if it turns out to be another run."""
 
 
 class Endings:
@@ -101,7 +108,10 @@ class Endings:
         has_ended = rank in run.gone or (rank in run.exited and rank in run.errors)
         if rank is not None and has_ended and not error.revises:
             self._next_run()
+        self._note_trouble(error.line, may_follow_a_stop=is_symptom(error.text))
         run = self._run
+        if run.ran_on:
+            keep(run.held, error.line, error._replace(revises=None))
         if run.is_stopped or any(words in error.text for words in _ADVISORY):
             return
         if error.text.startswith("KeyboardInterrupt"):
@@ -114,6 +124,16 @@ class Endings:
             if error.revises:
                 run.maybe_caught.pop(error.revises.line, None)
             keep(run.maybe_caught, error.line, error._replace(revises=None), _MAX_UNRANKED * 64)
+
+    def _note_trouble(self, line: int, may_follow_a_stop: bool) -> None:
+        """A requeued job writes on into the same log, and few launchers say that they start."""
+        run = self._run
+        run.ran_on |= run.is_stopped and line - run.last_trouble > _LINES_OF_ANOTHER_RUN
+        if run.ran_on and not may_follow_a_stop:
+            self._next_run()
+            for error in run.held.values():
+                self._error(error)
+        self._run.last_trouble = line
 
     def _confirm(self, line: int) -> None:
         """The job has failed, so the errors just before that were not caught."""
@@ -166,6 +186,8 @@ class Endings:
         return seen.tasks_are_ranks or (seen.highest_rank >= 0 and not self._has_node_launcher)
 
     def _report(self, line: int, report: launchers.Report) -> None:
+        if not isinstance(report, Launched | Signalled):
+            self._note_trouble(line, _may_follow_a_stop(report))
         run = self._run
         if isinstance(report, Launched):
             self._has_node_launcher = True
@@ -203,7 +225,7 @@ class Endings:
             self._next_run()  # Slurm reports each task of a step once.
         run, code = self._run, ended.code
         self._has_node_launcher |= ended.local_rank is not None
-        if ended.error:
+        if ended.error and not (run.is_stopped and is_symptom(ended.error)):
             self._record(Error(ended.error, line, None, None, "", True, None), ended.host)
         elif run.is_stopped or (run.is_ending and code == -SIGKILL):
             code = -SIGTERM
@@ -263,12 +285,20 @@ class Endings:
                 self._runs.say(rank, Note(0, log_notes.HOST, failure.host))
 
 
+def _may_follow_a_stop(report: launchers.Report) -> bool:
+    """Slurm reports the tasks of a stopped job too, and kills those that are slow to obey."""
+    if isinstance(report, Ended):
+        is_usual = report.code > 0 or report.code in (-SIGKILL, -SIGABRT)
+        return report.code == -SIGTERM or (bool(report.tasks) and is_usual and not report.error)
+    return isinstance(report, Stopped)
+
+
 def _ends_the_log(error: Error, last_line: int) -> bool:
     """Whether an error that no launcher has confirmed is the last thing that happened."""
     if error.text.startswith(_OF_A_TEARDOWN):
         return False
-    is_known_cause = recognise(error.text) and not is_symptom(error.text)
-    return last_line - error.line <= _LINES_BEFORE_THE_END * (5 if is_known_cause else 1)
+    raised_a_cause = error.frame and recognise(error.text) and not is_symptom(error.text)
+    return last_line - error.line <= _LINES_BEFORE_THE_END * (5 if raised_a_cause else 1)
 
 
 def _replaces(error: Error, earlier: Error) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 SPAWN = "spawn"
 _HOST = r"[\w.-]{1,253}"
 _MAX_TASKS = 1024
-_SRUN_SIGNALS = {
+_SIGNALS = {
     "Killed": SIGKILL,
     "Out Of Memory": SIGKILL,
     "Segmentation fault": SIGSEGV,
@@ -71,12 +71,20 @@ def _tasks(found: re.Match[str]) -> Report:
     tasks: list[int] = []
     for first, last in re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", found[2]):
         tasks += range(int(first), int(last or first) + 1)[: _MAX_TASKS - len(tasks)]
-    code = int(found[4]) if found[4] else -_SRUN_SIGNALS[found[3]]
+    code = int(found[4]) if found[4] else -_SIGNALS[found[3]]
     error = found[0] if found[3] == "Out Of Memory" else None
     return Ended(code, tasks=tuple(tasks), host=found[1], error=error)
 
 
+def _worker_failed(found: re.Match[str]) -> Report:
+    # torchrun reports here the worker that ended by itself, and never one that it has stopped.
+    code = int(found[1])
+    return Ended(code, local_rank=int(found[2]), error=found[0] if code == -SIGTERM else None)
+
+
 def _slurm_cancelled(found: re.Match[str]) -> Report:
+    if found[1] == "TASK FAILURE":
+        return Signalled(None)
     # The host in this line is the one that wrote it, and not the one that failed.
     return Failed(found[0]) if found[1] == "NODE FAILURE" else Stopped(_SLURM_STOPS[found[1]])
 
@@ -102,7 +110,7 @@ _SHAPES: tuple[tuple[str, str, Callable[[re.Match[str]], Report]], ...] = (
     (
         "failed (exitcode",
         r"failed \(exitcode: (-?\d{1,10})\) local_rank: (\d{1,6})",
-        lambda m: Ended(int(m[1]), local_rank=int(m[2])),
+        _worker_failed,
     ),
     (
         " signal",
@@ -128,20 +136,27 @@ _SHAPES: tuple[tuple[str, str, Callable[[re.Match[str]], Report]], ...] = (
         r"Exception: process (\d{1,6}) terminated with (?:signal (\w{1,12})|exit code (\d{1,10}))",
         _spawned,
     ),
+    # Lightning. Its number is a local rank.
+    (
+        "Child process with PID",
+        r"\[rank: (\d{1,6})\] Child process with PID \d{1,10} terminated with code (-?\d{1,10})",
+        lambda m: Ended(int(m[2]), local_rank=int(m[1])),
+    ),
     # Slurm
     (
         "srun: error",
         rf"srun: error: ({_HOST}): tasks? ([\d,-]{{1,2000}}): "
-        rf"(?:({'|'.join(_SRUN_SIGNALS)})|Exited with exit code (\d{{1,3}}))",
+        rf"(?:({'|'.join(_SIGNALS)})|Exited with exit code (\d{{1,3}}))",
         _tasks,
     ),
     ("Node failure", rf"Node failure on ({_HOST})", lambda m: Failed(m[0], m[1])),
     ("kill event", r"Detected \d{1,9} oom[-_]kill event.{0,150}", lambda m: Failed(m[0])),
+    ("memory limit", r"exceeded memory limit \(.{1,60}\), being killed", lambda m: Failed(m[0])),
     ("Terminating ", r"Terminating (?:StepId=|job step )", lambda m: Signalled(None)),
     (
         "CANCELLED AT",
         rf"(?:STEP|JOB) \S{{1,40}} ON {_HOST} CANCELLED AT \S{{1,40}}"
-        r"(?: DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE|NODE FAILURE))?",
+        r"(?: DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE|NODE FAILURE|TASK FAILURE))?",
         _slurm_cancelled,
     ),
     # Open MPI, then MPICH and Intel MPI
@@ -160,6 +175,13 @@ _SHAPES: tuple[tuple[str, str, Callable[[re.Match[str]], Report]], ...] = (
     ("EXIT STRING", r"EXIT STRING: .{1,40}\(signal (\d{1,2})\)", lambda m: Ended(-int(m[1]))),
     ("KILLED BY", r"= {3}KILLED BY SIGNAL: (\d{1,2})", lambda m: Ended(-int(m[1]))),
     ("EXIT CODE", r"= {3}EXIT CODE: (\d{1,3})", lambda m: Ended(int(m[1]))),
+    # bash, which reports a script's helpers in the same way.
+    (
+        ": line ",
+        rf": line \d{{1,6}}: {{1,8}}\d{{1,10}} ({'|'.join(_SIGNALS)}) .{{0,300}}?"
+        r"(?:python|torchrun|deepspeed|accelerate)",
+        lambda m: Ended(-_SIGNALS[m[1]]),
+    ),
     # Ray
     (
         "actor died",

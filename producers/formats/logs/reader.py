@@ -16,7 +16,8 @@ _WORDS = (
     *(b"Memory access fault by GPU", b"heartbeat", b"monitoredBarrier", b"CollectiveFingerPrint"),
     *(b" signal", b"failed (exitcode", b"Setting OMP_NUM_THREADS", b"will restart worker group"),
     *(b":sigkill_handler]", b"WORLD INFO DICT", b"node running low on memory"),
-    *(b"srun: error", b"CANCELLED AT", b"kill event"),
+    *(b"srun: error", b"CANCELLED AT", b"kill event", b"exceeded memory limit"),
+    *(b"Child process with PID", b": line "),
     *(b"MPI_ABORT was invoked", b"BAD TERMINATION OF ONE", b"exited with non-zero status"),
 )
 """Each message that is read has one of these, or closely follows a line that has. Every word costs

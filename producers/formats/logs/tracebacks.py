@@ -16,6 +16,8 @@ _LABEL = re.compile(
     r" {0,6}(?P<task>\d{1,7}): |\[\d{1,7},(?P<mpi>\d{1,7})\]<std(?:out|err)>:"
     r"|\[(?!rank)[a-z_]{1,20}\d{1,4}\]:|\(\w{1,100} pid=\d{1,10}[^)]{0,60}\) "
 )
+_WARNING = re.compile(r"\[?[VIW]\d{4} \d\d:\d\d:\d\d\.|\[[IW] \w{1,60}\.cpp:")
+"""PyTorch's logger, at a level below that of errors. It quotes exceptions that it has caught."""
 _FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9})(?:, in (\S{1,200}))?')
 _LIBRARY = re.compile(r"-packages/|/lib/python\d|^<|inductor_|/bin/\w{1,40}$")
 _EXCEPTION = re.compile(
@@ -23,6 +25,8 @@ _EXCEPTION = re.compile(
     r"(?:\(\w{1,80}\))?(?:: |:?$)"
 )
 _ANY_EXCEPTION = re.compile(r"(?:[a-z_]\w{0,60}\.){1,8}[A-Z]\w{0,80}(?:: |$)|StopIteration$")
+_OWN_EXCEPTION = re.compile(r"[A-Z]\w{0,80}(?:: |$)")
+"""A class of the main script is printed without its module, and looks like any other word."""
 _OF_A_LAUNCHER = re.compile(
     r"ChildFailedError|Process(?:Raised|Exited)Exception|SignalException|^Exception: ?$"
     r"|Exception: process \d|--local_rank|RayTaskError"
@@ -106,6 +110,8 @@ class Tracebacks:
                 return None
             self.highest_rank = max(self.highest_rank, rank)
             self.tasks_are_ranks |= rank == task != 0
+        if _WARNING.match(text) and not _LAST_WORDS.search(text):
+            return None
         key = (label and label[0]) if rank is None else rank
         writer = self._writers.get(key) or keep(self._writers, key, _Writer())
         if self._follow(writer, text):
@@ -143,12 +149,12 @@ class Tracebacks:
             writer.message, frame, fatal, revises = text[words.end() :], "", True, None
             if rank is None and (tag := _IN_THE_DEFAULT_GROUP.search(text, 0, words.start())):
                 rank = int(tag[1])
-        elif found := _exception(text, writer.is_open):
+        elif found := _exception(text, writer.is_open, rank is not None):
             frame = writer.frame if writer.is_open else ""
             revises, ignored = writer.last if writer.chained else None, writer.ignored
             known = recognise(text)
-            # PyTorch puts its prefix only on exceptions that nothing has caught.
-            fatal = rank is not None or writer.spawned is not None
+            # An exception that nothing has caught comes right after PyTorch's prefix.
+            fatal = (rank is not None and found.start() == 0) or writer.spawned is not None
             fatal |= known is not None and known.field("ranks") is not None
             fatal |= writer.in_thread and known is not None and known.error.role is Role.CAUSE
             was_open = writer.is_open
@@ -185,13 +191,15 @@ class Tracebacks:
         return writer.last
 
 
-def _exception(text: str, in_traceback: bool) -> re.Match[str] | None:
+def _exception(text: str, in_traceback: bool, has_rank: bool) -> re.Match[str] | None:
     if text.startswith("  "):
         return None  # A line of source code.
     found = _EXCEPTION.search(text) if "Error" in text or in_traceback else None
     if found and found.start() and found[0].startswith(("Error", "Exception")):
         found = None  # A word in a sentence.
-    return found or (_ANY_EXCEPTION.match(text) if in_traceback else None)
+    if found or not in_traceback:
+        return found
+    return _ANY_EXCEPTION.match(text) or (_OWN_EXCEPTION.match(text) if has_rank else None)
 
 
 def shorten(message: str) -> str:
