@@ -28,6 +28,8 @@ class KnownError(NamedTuple):
     domain: Domain
     restart_helps: bool | None
     advice: str
+    may_be_an_echo: bool = False
+    """A cause, unless the log shows a fault of another process that would explain it."""
 
 
 class Recognised(NamedTuple):
@@ -62,7 +64,7 @@ KNOWN_ERRORS = (
         r"uncorrectable NVLink error|NVLINK_UNCORRECTABLE|peer GPU memory over nvlink",
         "an NVLink error", Role.CAUSE, _INFRASTRUCTURE, True,
         "Read the node's kernel log for Xid and SXid errors, and drain it if it has any. A GPU "
-        "also reports this when its peer's process has died."),
+        "also reports this when its peer's process has died.", may_be_an_echo=True),
     KnownError(
         r"GPU has fallen off the bus|GPU is lost|HW Exception by GPU",
         "a GPU that stopped answering", Role.CAUSE, _INFRASTRUCTURE, True,
@@ -194,7 +196,8 @@ KNOWN_ERRORS = (
     KnownError(
         r"nccl(?:System|Internal|UnhandledCuda)Error|NCCL error",
         "an error inside NCCL", Role.CAUSE, _UNKNOWN, None,
-        "Run with NCCL_DEBUG=WARN: the first warning names the call that failed."),
+        "Run with NCCL_DEBUG=WARN: the first warning names the call that failed.",
+        may_be_an_echo=True),
     KnownError(
         r"^SIGKILL$",
         "a kill from outside, most often for lack of host memory", Role.CAUSE, _UNKNOWN, None,

@@ -54,8 +54,9 @@ def recorded(name):
 )
 def test_the_rank_that_really_failed_is_named(launcher, fault, cause, words):
     (incident,) = judge(recorded(f"{launcher}-{fault}"))["incidents"]
+    culprits = [] if (launcher, cause) == ("spawn", "failed") else [1]
 
-    assert (incident["kind"], incident["cause"], incident["culprits"]) == ("crash", cause, [1])
+    assert (incident["kind"], incident["cause"], incident["culprits"]) == ("crash", cause, culprits)
     assert words in incident["summary"]
 
 
@@ -86,11 +87,12 @@ def test_a_time_limit_is_no_fault():
 def test_each_run_in_a_log_is_an_attempt(launcher):
     log = "".join(recorded(f"{launcher}-{fault}") for fault in ("one", "sigsegv", "loader"))
     incidents = judge(log)["incidents"]
+    raised = [] if launcher == "spawn" else [1]
 
     assert [(i["attempt"], i["cause"], i["culprits"]) for i in incidents] == [
-        (0, "failed", [1]),
+        (0, "failed", raised),
         (1, "killed", [1]),
-        (2, "failed", [1]),
+        (2, "failed", raised),
     ]
 
 
@@ -218,6 +220,38 @@ def test_a_rank_whose_loader_was_told_to_stop_is_a_victim():
     stopped = "RuntimeError: DataLoader worker (pid 5) is killed by signal: Terminated."
 
     assert verdicts(traceback(0, stopped) + recorded("torchrun-sigkill")) == [("killed", [1])]
+
+
+@pytest.mark.parametrize(("fault", "first"), [("one", 1), ("all", 0)])
+def test_spawn_cannot_tell_one_rank_from_all_and_says_so(fault, first):
+    (incident,) = judge(recorded(f"spawn-{fault}"))["incidents"]
+
+    assert incident["culprits"] == []
+    assert incident["summary"].startswith(f"Process {first}, and perhaps others, failed with Value")
+    assert "cannot tell one rank from all" in incident["evidence"][-1]
+
+
+def test_a_launch_after_a_failure_is_another_attempt_though_it_prints_no_error():
+    launch = "W1229 19:50:00.1 5 run.py:793] Setting OMP_NUM_THREADS environment variable\n"
+    job = judge(recorded("torchrun-one") + launch + steps(50))
+
+    assert (job["state"], job["attempt"]) == ("no_signal", 1)
+    assert [(i["attempt"], i["culprits"]) for i in job["incidents"]] == [(0, [1])]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        traceback(1, "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
+        "mpirun noticed that process rank 1 with PID 0 on node n2 exited on signal 9 (Killed).\n",
+    ],
+)
+def test_an_nvlink_error_yields_to_the_fault_of_a_peer(fault):
+    nvlink = traceback(0, "RuntimeError: Invalid access of peer GPU memory over nvlink")
+
+    assert verdicts(nvlink) == [("failed", [0])]
+    assert verdicts(nvlink + fault)[0][1] == [1]
+    assert verdicts(traceback(2, OOM) + nvlink) == [("failed", [2])]
 
 
 def test_an_error_far_into_a_log_is_found_however_the_file_is_cut():

@@ -170,6 +170,8 @@ class Endings:
         keep(run.errors, speaker, error)
         place = f"{self._out.path.name}:{error.line}"
         detail = [error.frame, place, str(run.repeats[speaker] or 1)]
+        if error.first_only:
+            detail.append("first only")
         self._runs.say(speaker, Note(0, log_notes.RAISED, error.text, detail))
         if host:
             self._runs.say(speaker, Note(0, log_notes.HOST, host))
@@ -193,6 +195,8 @@ class Endings:
             self._has_node_launcher = True
             if run.has_failed or run.is_stopped:
                 self._next_run()
+                # It may never print an error, and must still replace the run before.
+                self._runs.say("launcher", Note(0, log_notes.SIZE, "1"))
         elif isinstance(report, Signalled):
             if report.pid is None:
                 run.is_ending = True

@@ -65,6 +65,8 @@ class Error(NamedTuple):
     """False where the program may have caught and printed it."""
     revises: "Error | None"
     """The error of the same traceback that this one follows from, or completes."""
+    first_only: bool = False
+    """mp.spawn has printed it, and would have kept quiet about the same error on other ranks."""
 
 
 @dataclass(slots=True)
@@ -167,8 +169,10 @@ class Tracebacks:
             writer.message = text[found.start() :]
         else:
             return self._continue(writer, text)
+        first_only = rank is None and writer.spawned is not None
         rank = writer.spawned if rank is None else rank
-        writer.last = Error(shorten(writer.message), number, rank, task, frame, fatal, revises)
+        message = shorten(writer.message)
+        writer.last = Error(message, number, rank, task, frame, fatal, revises, first_only)
         writer.lines_to_join = _CONTINUATION_LINES
         return writer.last
 

@@ -31,7 +31,10 @@ from rankwatch.units import to_ns
 _FAILURES_SHOWN = 6
 _SUMMARY_CHARS = 160
 _ACCUSED = re.compile(r"(?<!replica:)\b\d{1,7}\b")
-_NCCL_ERROR = recognise("NCCL error")
+_ONLY_THE_FIRST = (
+    "mp.spawn prints only the first exception, so the log cannot tell one rank from all. Under "
+    "torchrun every rank prints its own."
+)
 _UNKNOWN_EXCEPTION = KnownError(
     "", "", Role.CAUSE, Domain.WORKLOAD, None,
     "Start at the line of code that raised it. If only some ranks run that line or see that data, "
@@ -66,7 +69,7 @@ def _an_error_of_its_own(testimony: Testimony) -> Answer:
     if testimony.timed_out or any(rank.signal in ("SIGKILL", "SIGSEGV") for rank in testimony.died):
         causes = [failure for failure in causes if failure.ranks or failure.known]
     if any(rank.signal in FATAL_SIGNALS for rank in testimony.died):
-        causes = [failure for failure in causes if not _is_vague(failure)]
+        causes = [failure for failure in causes if not failure.may_be_an_echo]
     if not causes:
         return NOT_MINE
     failure = min(causes, key=_weakness)
@@ -86,6 +89,11 @@ def _an_error_of_its_own(testimony: Testimony) -> Answer:
         finding = _finding(testimony, Cause.ALL_FAILED, [], summary, error or _SHARED_EXCEPTION)
         finding.hosts = sorted(failure.hosts) if hardware and len(failure.hosts) == 1 else []
         return finding
+    if failure.hides_others and len(testimony.failures) == 1 == len(ranks) and not hardware:
+        summary = f"Process {ranks[0]}, and perhaps others, failed with {what}"
+        finding = _finding(testimony, Cause.FAILED, [], summary, error or _UNKNOWN_EXCEPTION)
+        finding.evidence.append(_ONLY_THE_FIRST)
+        return finding
     hosts = f" on {name_hosts(failure.hosts)}" if failure.hosts else ""
     subject = who(ranks, testimony.ranks) if ranks else f"The job{hosts}"
     summary = f"{subject} failed with {what}"
@@ -98,17 +106,12 @@ def _an_error_of_its_own(testimony: Testimony) -> Answer:
 
 def _weakness(failure: Failure) -> tuple[bool, bool, bool]:
     """Hardware faults go first, since they cause others. Then the order of the log counts."""
-    domain = failure.known.error.domain if failure.known else None
+    hardware = failure.known is not None and failure.known.error.domain is Domain.INFRASTRUCTURE
     return (
-        domain is not Domain.INFRASTRUCTURE,
-        _is_vague(failure),
+        not hardware or failure.may_be_an_echo,
+        not hardware and failure.may_be_an_echo,
         not (failure.ranks or failure.known),
     )
-
-
-def _is_vague(failure: Failure) -> bool:
-    """NCCL's general errors may also follow from the death of a peer."""
-    return bool(failure.known and _NCCL_ERROR and failure.known.error is _NCCL_ERROR.error)
 
 
 def _died_without_a_word(testimony: Testimony) -> Answer:

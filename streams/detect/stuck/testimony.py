@@ -22,6 +22,8 @@ class Failure:
     frame: str = ""
     place: str = ""
     """The file and line of the log."""
+    hides_others: bool = False
+    """Its launcher prints the first error only."""
     ranks: list[int] = field(default_factory=list)
     unranked: int = 0
     hosts: set[str] = field(default_factory=set)
@@ -31,8 +33,8 @@ class Failure:
         return self.known.error.role if self.known else Role.CAUSE
 
     @property
-    def count(self) -> int:
-        return len(self.ranks) + self.unranked
+    def may_be_an_echo(self) -> bool:
+        return self.known is not None and self.known.error.may_be_an_echo
 
 
 class Testimony:
@@ -90,13 +92,13 @@ def _fold(processes: list[Rank]) -> list[Failure]:
     said = []
     for rank in processes:
         if note := note_of(rank, log_notes.RAISED):
-            frame, place, count = [*note.detail, "", "", ""][:3]
-            said.append((number_in(place.rpartition(":")[2]), note.text, frame, place, count, rank))
+            detail = [*note.detail, "", "", "", ""][:4]
+            said.append((number_in(detail[1].rpartition(":")[2]), note.text, detail, rank))
     failures: dict[str, Failure] = {}
-    for _, text, frame, place, count, rank in sorted(said, key=lambda one: one[:2]):
+    for _, text, (frame, place, count, first_only), rank in sorted(said, key=lambda one: one[:2]):
         known = recognise(text)
         key = known.error.meaning if known else _VARIABLE.sub("", text)[:_COMPARED_CHARS]
-        failure = failures.setdefault(key, Failure(text, known, frame, place))
+        failure = failures.setdefault(key, Failure(text, known, frame, place, bool(first_only)))
         if rank.window.meta.rank is None:
             failure.unranked += number_in(count) or 1
         else:
