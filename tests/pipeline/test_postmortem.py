@@ -254,6 +254,19 @@ def test_an_nvlink_error_yields_to_the_fault_of_a_peer(fault):
     assert verdicts(traceback(2, OOM) + nvlink) == [("failed", [2])]
 
 
+def test_an_error_that_may_have_been_caught_is_still_quoted():
+    log = traceback(None, "KeyError: 'x'") + "wandb: uploading\n" * 25
+
+    assert "(line 3): KeyError: 'x'" in Read(log).decoder.rejected
+
+
+def test_a_launcher_that_kills_itself_does_not_hide_the_exception():
+    child = "[rank: 1] Child process with PID 12 terminated with code 1.\n"
+    shell = "job.sh: line 3:  4242 Killed      python a.py\n"
+
+    assert "KeyError" in judge(traceback(None, "KeyError: 'x'") + child + shell)["summary"]
+
+
 def test_an_error_far_into_a_log_is_found_however_the_file_is_cut():
     log = "[W ProcessGroupNCCL.cpp:1] hello\n" + "step\n" * 6000 + recorded("torchrun-loader")
     whole = Read(log).events

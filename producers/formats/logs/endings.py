@@ -85,6 +85,11 @@ class Endings:
         if any(_ends_the_log(error, last_line) for error in errors):
             self._confirm(last_line)
 
+    @property
+    def last_unconfirmed(self) -> Error | None:
+        """The last error that the program may have caught."""
+        return next(reversed(self._run.maybe_caught.values()), None)
+
     def _follow_runs(self) -> None:
         if self._run_number != self._runs.number:
             self._run, self._run_number = _Run(), self._runs.number
@@ -212,7 +217,7 @@ class Endings:
         elif isinstance(report, Failed):
             self._fail(line)
             self._record(Error(report.error, line, None, None, "", True, None), report.host)
-        else:
+        elif not (report.by_the_shell and run.has_failed):
             self._ended(line, report)
 
     def _fail(self, line: int) -> None:

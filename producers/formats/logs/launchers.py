@@ -38,6 +38,8 @@ class Ended(NamedTuple):
     local_rank: int | None = None
     host: str | None = None
     error: str | None = None
+    by_the_shell: bool = False
+    """The process may be a launcher, which some frameworks kill once a rank has failed."""
 
 
 class Signalled(NamedTuple):
@@ -180,7 +182,7 @@ _SHAPES: tuple[tuple[str, str, Callable[[re.Match[str]], Report]], ...] = (
         ": line ",
         rf": line \d{{1,6}}: {{1,8}}\d{{1,10}} ({'|'.join(_SIGNALS)}) .{{0,300}}?"
         r"(?:python|torchrun|deepspeed|accelerate)",
-        lambda m: Ended(-_SIGNALS[m[1]]),
+        lambda m: Ended(-_SIGNALS[m[1]], by_the_shell=True),
     ),
     # Ray
     (

@@ -78,12 +78,19 @@ class LogReader(Reader):
         self._torch.finish()
         self._endings.finish(self._last_line)
         self._runs.flush()
-        if not (self._nccl.told or self._runs.told or self._out.skipped):
+        if self._nccl.told or self._runs.told or self._out.skipped:
+            return
+        if error := self._endings.last_unconfirmed:
             raise InputError(
-                "a log with no call between ranks and no error, so there is nothing to judge: give "
-                "the job's stderr too, or for calls, run the job with NCCL_DEBUG=INFO and "
-                "NCCL_DEBUG_SUBSYS=INIT,COLL"
+                "a log in which no launcher reports a failure, so there is nothing to judge. It "
+                f"goes on after its last error, which may have been caught (line {error.line}): "
+                f"{error.text}"
             )
+        raise InputError(
+            "a log with no call between ranks and no error, so there is nothing to judge: give "
+            "the job's stderr too, or for calls, run the job with NCCL_DEBUG=INFO and "
+            "NCCL_DEBUG_SUBSYS=INIT,COLL"
+        )
 
     def _read_line(self, number: int, text: str) -> None:
         until = self._read_until or 0
