@@ -8,9 +8,11 @@ import orjson
 import pytest
 from click.testing import CliRunner
 
+from rankwatch.batches import Batch, Chunk
 from rankwatch.cli.commands import analyze
 from rankwatch.known_errors import KNOWN_ERRORS
 from tests.support.logs import Read, header, status, timed_out, timeout
+from tests.support.timeline import Timeline
 
 RECORDED = Path(__file__).parents[1] / "data" / "failed-jobs"
 LOST = "RuntimeError: [pair.cc:598] Connection closed by peer [192.0.2.7]:12717"
@@ -265,6 +267,18 @@ def test_a_launcher_that_kills_itself_does_not_hide_the_exception():
     shell = "job.sh: line 3:  4242 Killed      python a.py\n"
 
     assert "KeyError" in judge(traceback(None, "KeyError: 'x'") + child + shell)["summary"]
+
+
+def test_a_live_run_keeps_a_rank_that_arrives_after_the_next_run():
+    live = Timeline()
+    live.launch(without=range(4))
+    log = Read(recorded("torchrun-sigsegv") + recorded("torchrun-one"), read_ns=live.now)
+    metas = sorted(log.metas, key=lambda meta: (meta.attempt, meta.rank) == (None, 1))
+    chunks = [Chunk(meta, meta.process, 0, log.events[meta.process]) for meta in metas]
+    live.deliver(Batch("job", "n1", chunks=chunks))
+    live.wait(20)
+
+    assert [verdict[1:3] for verdict in live.verdicts] == [("failed", [1]), ("killed", [1])]
 
 
 def test_an_error_far_into_a_log_is_found_however_the_file_is_cut():

@@ -49,6 +49,7 @@ class Attempts(msgspec.Struct):
     def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
         meta = window.meta
         if meta.source == log_notes.LOG_SOURCE and not self._follow_the_log(window):
+            self._add_to_its_run(window, message, now_ns)
             return
         attempt = self.attempt
         rank = attempt.unranked.get(meta.process) if meta.rank is None else None
@@ -80,6 +81,17 @@ class Attempts(msgspec.Struct):
         if meta.world is None and size.isdecimal() and len(size) < 8:
             self.attempt.world = max(self.attempt.world or 0, min(int(size), MAX_WORLD))
         return True
+
+    def _add_to_its_run(self, window: Window, message: Windows, now_ns: int) -> None:
+        """Runs that are read at once arrive mixed, and one that awaits its verdict needs all."""
+        meta, attempt = window.meta, self.previous
+        if attempt is None or meta.rank is None:
+            return
+        first = next(attempt.processes(), None)
+        if first and first.window.meta.attempt == meta.attempt and meta.rank not in attempt.ranks:
+            rank = Rank(window, message.host, message.origin, message.partition, now_ns)
+            attempt.ranks[meta.rank] = rank
+            attempt.update(rank, window, message, now_ns)
 
     def has_progressed(self, rules: Rules) -> bool:
         """Whether this attempt got further than any before it, or has run for a good while."""
