@@ -3,8 +3,8 @@
 LOG_SOURCE = "torch-log"
 
 RAISED = "raised"
-"""An error that ended the process. Its details are the line of code, the place in the log, and how
-many processes wrote it."""
+"""An error that ended the process. Its details are the line of code, the place in the log, how many
+processes wrote it, and "first only" where the launcher would not have printed a second one."""
 HOST = "host"
 """The host of the process, which launchers tell only after its first messages."""
 SIZE = "size"

@@ -154,15 +154,15 @@ class Job(msgspec.Struct):
     ) -> list[Exception]:
         """Judge an attempt that a new one has replaced, one last time."""
         main, errors = self.main, []
-        previous = main.previous
+        unjudged = main.unjudged
         for attempts in self.sources.by_name.values():
-            attempts.previous = None
-        if previous is not None:
+            attempts.previous, attempts.earlier = None, []
+        for previous in unjudged:
             # A launcher may restart a job while its crash is still held back for a goodbye.
             view = View(previous, rules, now_ns, health, restarted=True)
             if not previous.gaps or is_a_log(view):
                 diagnosis = diagnose_stall(view)
-                errors = diagnosis.errors
+                errors += diagnosis.errors
                 for finding in diagnosis.findings:
                     self._report(finding, self.sources.main, view)
             self._resolve_all(Turn.RELAUNCHED, now_ns - view.lag_ns)

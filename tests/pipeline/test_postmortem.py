@@ -281,6 +281,18 @@ def test_a_live_run_keeps_a_rank_that_arrives_after_the_next_run():
     assert [verdict[1:3] for verdict in live.verdicts] == [("failed", [1]), ("killed", [1])]
 
 
+def test_each_of_many_runs_that_are_read_at_once_gets_its_incident():
+    live = Timeline()
+    live.launch(without=range(4))
+    log = Read(2 * (recorded("torchrun-sigsegv") + recorded("torchrun-one")), read_ns=live.now)
+    chunks = [Chunk(meta, meta.process, 0, log.events[meta.process]) for meta in log.metas]
+    live.deliver(Batch("job", "n1", chunks=chunks))
+    live.wait(20)
+
+    crashes = sorted(verdict[1:3] for verdict in live.verdicts if verdict[1] != "loop")
+    assert crashes == [("failed", [1])] * 2 + [("killed", [1])] * 2
+
+
 def test_an_error_far_into_a_log_is_found_however_the_file_is_cut():
     log = "[W ProcessGroupNCCL.cpp:1] hello\n" + "step\n" * 6000 + recorded("torchrun-loader")
     whole = Read(log).events

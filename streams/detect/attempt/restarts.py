@@ -16,6 +16,7 @@ from rankwatch.windows import Window, Windows
 
 _CLOCK_SLACK_NS = 5 * SECOND
 _MIN_PAST_KEPT = 4096
+_MAX_UNJUDGED = 64
 _STEPS_OF_A_RUN = 200
 _STEPS_OF_A_SLOW_RUN = 32
 _STEPS_FURTHER = 8
@@ -40,6 +41,12 @@ class Attempts(msgspec.Struct):
     """How many of the last attempts in a row ended with a rank's failure."""
     log_run: int = 0
     """The reader's number for the current attempt, if the source is a job's log."""
+    earlier: list[Attempt] = []
+    """Attempts before `previous` that are yet to be judged. A log can bring many at once."""
+
+    @property
+    def unjudged(self) -> list[Attempt]:
+        return [] if self.previous is None else [*self.earlier, self.previous]
 
     @property
     def spans(self) -> int:
@@ -73,6 +80,7 @@ class Attempts(msgspec.Struct):
             self.retire_all()
             self.log_run = run
             if ended.ranks or ended.unranked:
+                self.earlier = self.unjudged[:_MAX_UNJUDGED]
                 self.previous, self.attempt.number = ended, ended.number + 1
         elif run < self.log_run and self.previous is not None:
             self._retire(window)
@@ -84,14 +92,14 @@ class Attempts(msgspec.Struct):
 
     def _add_to_its_run(self, window: Window, message: Windows, now_ns: int) -> None:
         """Runs that are read at once arrive mixed, and one that awaits its verdict needs all."""
-        meta, attempt = window.meta, self.previous
-        if attempt is None or meta.rank is None:
-            return
-        first = next(attempt.processes(), None)
-        if first and first.window.meta.attempt == meta.attempt and meta.rank not in attempt.ranks:
-            rank = Rank(window, message.host, message.origin, message.partition, now_ns)
-            attempt.ranks[meta.rank] = rank
-            attempt.update(rank, window, message, now_ns)
+        meta = window.meta
+        for attempt in self.unjudged:
+            first = next(attempt.processes(), None)
+            is_its_run = first is not None and first.window.meta.attempt == meta.attempt
+            if is_its_run and meta.rank is not None and meta.rank not in attempt.ranks:
+                rank = Rank(window, message.host, message.origin, message.partition, now_ns)
+                attempt.ranks[meta.rank] = rank
+                attempt.update(rank, window, message, now_ns)
 
     def has_progressed(self, rules: Rules) -> bool:
         """Whether this attempt got further than any before it, or has run for a good while."""
