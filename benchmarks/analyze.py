@@ -47,7 +47,8 @@ def _run(backlog: Backlog) -> Lap:
 
 def measure(bench: Bench) -> Iterator[Figure]:
     long = bench.laps(_run, bench.backlog)
-    yield bench.backlog.ratio("`analyze`", long, 3)
+    yield bench.backlog.ratio("`analyze`, dense", long, 2.2)
     for shape, backlog in bench.other_shapes.items():
-        yield backlog.ratio(f"`analyze`, {shape}", bench.laps(_run, backlog), None)
+        target = 3 if shape == "sparse" else None
+        yield backlog.ratio(f"`analyze`, {shape}", bench.laps(_run, backlog), target)
     yield growth("`analyze`", bench.laps(_run, bench.tenth), long)

@@ -16,8 +16,7 @@ import orjson
 RECORDING = Path(__file__).resolve().parent.parent / "tests" / "data" / "slow30-3d"
 
 Record = dict[str, Any]
-Shape = Literal["recorded", "enqueued calls", "no step spans"]
-"""The recording's calls block. Enqueued ones, as on a GPU, have a `dur_ns`."""
+Shape = Literal["blocking calls", "no step spans"]
 
 
 class _Rank:
@@ -26,8 +25,6 @@ class _Rank:
     def __init__(self, path: Path, shape: Shape) -> None:
         self.name = path.name.removesuffix(".gz")
         records = [orjson.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-        if shape == "enqueued calls":
-            _add_durations(records)
         steps = [record for record in records if record.get("cat") == "step"]
         first = records.index(steps[0])
         last = max(i for i, record in enumerate(records) if record.get("id") == steps[-1]["id"])
@@ -62,20 +59,13 @@ class _Rank:
         return moved
 
 
-def _add_durations(records: list[Record]) -> None:
-    began = {record["id"]: record["ts"] for record in records if "seq" in record}
-    for record in records:
-        if record["ev"] == "E" and record["id"] in began:
-            record["dur_ns"] = record["ts"] - began[record["id"]]
-
-
 def _lane(call: Record) -> tuple[object, ...]:
     direction = call["name"] if call["cat"] == "p2p" else None
     return call.get("group"), call.get("peer"), direction
 
 
 def write_backlog(
-    folder: Path, lines: int, end_ns: int | None = None, shape: Shape = "recorded"
+    folder: Path, lines: int, end_ns: int | None = None, shape: Shape = "blocking calls"
 ) -> int:
     """Write a trace per rank into `folder`, and return their lines: `lines` in whole rounds.
 

@@ -9,13 +9,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 from benchmarks.backlog import Shape, write_backlog
 from lab.cluster import Cluster
+from lab.dense_job import write_job
+from rankwatch.units import SECOND
 from scripts.localservices import Kafka, Redis
 
 T = TypeVar("T")
+
+DENSE_RANKS, DENSE_CALLS = 8, 1000
+SPARSE_RANKS, SPARSE_CALLS = 64, 4
+"""Each with the calls of a rank in a step of a second."""
+_STEPS_TO_NAME_A_STRAGGLER = 40
 
 SAME_MEMORY = 1.05
 """Resident memory differs by a few percent between two runs of one input."""
@@ -35,12 +42,13 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    lines: int = 5_000_000
+    lines: int = 6_400_000
     repeats: int = 3
     """Runs of each program on each backlog."""
     watch_s: int = 15
     """How long a process is watched at a live pace."""
     live_ranks: int = 1024
+    live_dense_ranks: int = 48
     ranks: tuple[int, int] = (1024, 16_384)
     jobs: int = 1000
 
@@ -90,18 +98,24 @@ class Bench:
 
     @cached_property
     def backlog(self) -> Backlog:
-        return self._write("backlog", self.sizes.lines)
+        """The dense job."""
+        return self._simulate("backlog", DENSE_RANKS, DENSE_CALLS, self.sizes.lines)
 
     @cached_property
     def tenth(self) -> Backlog:
         """The same job, run for a tenth as long."""
-        return self._write("tenth", self.sizes.lines // 10)
+        return self._simulate("tenth", DENSE_RANKS, DENSE_CALLS, self.sizes.lines // 10)
 
     @cached_property
-    def other_shapes(self) -> dict[Shape, Backlog]:
-        """A fifth as long. They miss the join's short cut, and no target is set for them."""
-        shapes: list[Shape] = ["enqueued calls", "no step spans"]
-        return {shape: self._write(shape, self.sizes.lines // 5, shape) for shape in shapes}
+    def other_shapes(self) -> dict[str, Backlog]:
+        """The sparse job, and two shapes of a recorded one. Each is a fifth as long."""
+        lines = self.sizes.lines // 5
+        backlogs = {"sparse": self._simulate("sparse", SPARSE_RANKS, SPARSE_CALLS, lines)}
+        for shape in get_args(Shape):
+            folder = self.folder / shape
+            folder.mkdir()
+            backlogs[shape] = Backlog(folder, write_backlog(folder, lines, time.time_ns(), shape))
+        return backlogs
 
     @cached_property
     def kafka(self) -> Kafka:
@@ -121,10 +135,12 @@ class Bench:
         address = kafka or self.kafka.address
         return Cluster(self.folder / prefix, kafka=address, redis=self.redis.url, prefix=prefix)
 
-    def _write(self, name: str, lines: int, shape: Shape = "recorded") -> Backlog:
+    def _simulate(self, name: str, ranks: int, calls: int, lines: int) -> Backlog:
         folder = self.folder / name
         folder.mkdir()
-        return Backlog(folder, write_backlog(folder, lines, time.time_ns(), shape))
+        steps = max(lines // (2 * ranks * (calls + 2)), _STEPS_TO_NAME_A_STRAGGLER)
+        start_ns = time.time_ns() - steps * 5 // 4 * SECOND
+        return Backlog(folder, write_job(folder, ranks, steps, calls, start_ns, slow_rank=5))
 
 
 def growth(label: str, short: list[Lap], long: list[Lap]) -> Figure:

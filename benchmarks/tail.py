@@ -59,11 +59,11 @@ def measure(bench: Bench) -> Iterator[Figure]:
     def run(backlog: Backlog) -> Lap:
         with bench.cluster() as cluster:
             _, lap = ship(cluster, backlog)
-            wire[backlog] = _wire("`tail`", bench, cluster, backlog)
+            wire[backlog] = _wire("`tail`, dense", bench, cluster, backlog)._replace(at_most=4)
         return lap
 
     long = bench.laps(run, bench.backlog)
-    yield bench.backlog.ratio("`tail`", long, 2)
+    yield bench.backlog.ratio("`tail`, dense", long, 2)
     yield wire[bench.backlog]
     yield Figure("`tail`: resident", max(lap.peak_mb for lap in long), "MB", _RESIDENT_MB)
     yield growth("`tail`", bench.laps(run, bench.tenth), long)

@@ -4,23 +4,37 @@ Its CPU time is counted from the moment that it is given its partitions.
 """
 
 import time
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import orjson
 
 from benchmarks.floor import floor_beside
-from benchmarks.harness import Backlog, Bench, Figure, Lap, WrongResult, cpu_s, growth, peak_mb
+from benchmarks.harness import (
+    DENSE_CALLS,
+    Backlog,
+    Bench,
+    Figure,
+    Lap,
+    WrongResult,
+    cpu_s,
+    growth,
+    peak_mb,
+)
 from benchmarks.large_job import LargeJob, Plan
 from benchmarks.tail import ship
 from lab.cluster import Cluster
+from lab.dense_job import NODE_RANKS, write_job
 from lab.processes import wait_until
-from rankwatch.batches import Batch
-from rankwatch.events import End
+from rankwatch.batches import Batch, Chunk
+from rankwatch.events import End, Event
 from rankwatch.producers.kafka.client import Publisher
 from rankwatch.units import SECOND, to_ns
 
+_PREPARE_S = 15
 _WARM_UP_S = 3
 _PATIENCE_S = 600
 
@@ -28,7 +42,7 @@ _PATIENCE_S = 600
 def measure(bench: Bench) -> Iterator[Figure]:
     run = partial(_catch_up, bench)
     long = bench.laps(run, bench.backlog)
-    yield bench.backlog.ratio("`worker`", long, 3)
+    yield bench.backlog.ratio("`worker`, dense backlog", long, 0.5)
     busy = min(lap.cpu_s / lap.wall_s for lap in long)
     yield Figure(
         "`worker`: busy while it catches up",
@@ -40,9 +54,38 @@ def measure(bench: Bench) -> Iterator[Figure]:
     for shape, backlog in bench.other_shapes.items():
         yield backlog.ratio(f"`worker`, {shape}", bench.laps(run, backlog), None)
     yield growth("`worker`", bench.laps(run, bench.tenth), long)
-    with bench.cluster() as cluster:
-        cluster.start_workers(1)
-        yield from _live(cluster, bench.sizes.live_ranks, bench.sizes.watch_s)
+    sizes = bench.sizes
+    for name, ranks, make_job, target in (
+        ("dense", sizes.live_dense_ranks, partial(_DenseJob, bench.folder / "live"), 0.5),
+        ("75 events a rank a second", sizes.live_ranks, LargeJob, 3),
+    ):
+        with bench.cluster() as cluster:
+            cluster.start_workers(1)
+            label = f"`worker`, live, {ranks:,} ranks, {name}"
+            cores, ratio = _live(cluster, make_job, ranks, sizes.watch_s)
+            yield from (cores._replace(label=label), ratio._replace(label=label, at_most=target))
+
+
+class _DenseJob:
+    """The dense job's events, in the batches that its tailers would send."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        folder.mkdir()
+        write_job(folder, plan.ranks, plan.seconds, DENSE_CALLS, plan.start_ns)
+        decode = msgspec.json.Decoder(Event).decode_lines
+        self._events = [decode((folder / f"rank{n}.jsonl").read_bytes()) for n in range(plan.ranks)]
+        self._sent = [0] * plan.ranks
+        self.nodes = plan.ranks // NODE_RANKS
+
+    def batches(self, now_ns: int) -> Iterator[Batch]:
+        for first in range(0, len(self._events), NODE_RANKS):
+            chunks = [self._chunk(rank, now_ns) for rank in range(first, first + NODE_RANKS)]
+            yield Batch("dense", chunks[0].meta.host, chunks)
+
+    def _chunk(self, rank: int, now_ns: int) -> Chunk:
+        events, first = self._events[rank], self._sent[rank]
+        self._sent[rank] = bisect(events, now_ns, first, key=lambda event: event.ts)
+        return Chunk(events[0], "file", first, events[first : self._sent[rank]])
 
 
 def _catch_up(bench: Bench, backlog: Backlog) -> Lap:
@@ -60,12 +103,12 @@ def _catch_up(bench: Bench, backlog: Backlog) -> Lap:
         return Lap(took_s, floor.line_s * backlog.lines, peak_mb(worker.pid), wall_s)
 
 
-def _live(cluster: Cluster, ranks: int, seconds: int) -> Iterator[Figure]:
+def _live(cluster: Cluster, make_job: Callable, ranks: int, seconds: int) -> tuple[Figure, Figure]:
     """Every node of a simulated job publishes as often as a tailer polls."""
     (worker,) = cluster.workers
     poll_ns = to_ns(cluster.settings.poll_s)
-    start_ns = time.time_ns() + 2 * SECOND
-    job = LargeJob(Plan(ranks, _WARM_UP_S + seconds + 1, start_ns))
+    start_ns = time.time_ns() + _PREPARE_S * SECOND
+    job = make_job(Plan(ranks, _WARM_UP_S + seconds + 1, start_ns))
     end_ns = start_ns + (_WARM_UP_S + seconds) * SECOND
     publisher = Publisher(cluster.settings)
     sent: list[Batch] = []
@@ -84,11 +127,12 @@ def _live(cluster: Cluster, ranks: int, seconds: int) -> Iterator[Figure]:
     counted = sent[warm_up * job.nodes :]
     took_s = readings[-1] - readings[warm_up - 1]
     events, floor_s = _floor(counted)
-    name = f"`worker`, live, {ranks:,} ranks"
     pace = f"{len(counted) / seconds:,.0f} batches and {events / seconds:,.0f} events a second"
-    yield Figure(name, took_s / seconds, "cores", None, pace)
     each = f"{took_s / len(counted) * 1e6:,.0f} µs a batch, windows included"
-    yield Figure(name, took_s / floor_s, "x floor", None, each)
+    return (
+        Figure("", took_s / seconds, "cores", None, pace),
+        Figure("", took_s / floor_s, "x floor", None, each),
+    )
 
 
 def _floor(batches: list[Batch]) -> tuple[int, float]:
