@@ -70,6 +70,19 @@ def space_out_fetches(consumer: ConsumerT) -> None:
     consumer.getmany = getmany
 
 
+def leave_seeking_to_us(consumer: ConsumerT) -> None:
+    """After a rebalance, Faust asks for each partition's commit in turn, and seeks to it.
+
+    On a slow link that outlasts its timeout, or meets the next rebalance, and Faust then never
+    resumes. aiokafka starts at the commit anyway, and a partition asks for whatever it lacks.
+    """
+
+    async def perform_seek() -> None:
+        pass
+
+    consumer.perform_seek = perform_seek  # type: ignore[method-assign]
+
+
 def _bundled(records: list[Any]) -> Iterator[Any]:
     bundle: Bundle = []
     size = 0

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import random
+import time
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -38,6 +39,8 @@ T = TypeVar("T")
 _ANSWER_S = 5
 _PROBE_REQUEST_MS = 4000
 _READ_MS = 4000
+_RECONNECT_S = 11
+"""On a slow link, a new connection's first question fails, and only a later one is answered."""
 _METADATA_AGE_MS = 5000
 """A frozen broker closes no connection, so only fresh metadata shows who has replaced it."""
 
@@ -67,8 +70,8 @@ class _App(faust.App):
 class _Probe:
     """A consumer outside the group. It asks where partitions begin and end, or reads them again.
 
-    After any failure it connects afresh. aiokafka gives up on a frozen broker without refreshing
-    its metadata, and would go on asking that broker.
+    After some time without an answer it connects afresh. aiokafka gives up on a frozen broker
+    without refreshing its metadata, and would go on asking that broker.
     """
 
     def __init__(self, servers: list[str], security: Mapping[str, Any]) -> None:
@@ -77,6 +80,7 @@ class _Probe:
         self._client: AIOKafkaConsumer | None = None
         self._connecting = asyncio.Lock()
         self._reading = asyncio.Lock()
+        self._answered_at = 0.0
 
     async def offsets(self, tps: list[TopicPartition], end: bool) -> dict[TopicPartition, int]:
         async with self._asking() as client:
@@ -97,9 +101,10 @@ class _Probe:
             async with answering():
                 yield client
         except ServiceError:
-            if self._client is client:
+            if self._client is client and time.monotonic() - self._answered_at > _RECONNECT_S:
                 await self.close()
             raise
+        self._answered_at = time.monotonic()
 
     async def connect(self) -> AIOKafkaConsumer:
         async with self._connecting:
@@ -118,6 +123,7 @@ class _Probe:
                 except BaseException:
                     await self.close()
                     raise
+                self._answered_at = time.monotonic()
             return self._client
 
     async def close(self) -> None:

@@ -12,7 +12,7 @@ from rankwatch.ports import StateStore
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.streams.agents.definitions import define_agents
-from rankwatch.streams.agents.fetching import space_out_fetches
+from rankwatch.streams.agents.fetching import leave_seeking_to_us, space_out_fetches
 from rankwatch.streams.agents.kafka import KafkaBus, answering, denial
 from rankwatch.streams.agents.watchdog import Watchdog
 from rankwatch.streams.runner.health import describe
@@ -76,6 +76,7 @@ class Worker:
 
     async def _consume(self) -> None:
         space_out_fetches(self._app.consumer)
+        leave_seeking_to_us(self._app.consumer)
         try:
             async with answering(None):
                 await self._app.start()

@@ -28,6 +28,7 @@ _FRESH_S = 2.5
 """A partition is caught up if it has applied all that it held this long ago."""
 _RETRY_S = 1
 _RELEASE_S = 5
+_FIRST_REWIND_S, _LAST_REWIND_S = 2, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,9 +180,8 @@ class Partition(ABC):
     async def _comes_again(self, offset: int) -> bool:
         """Whether a message beyond a gap will be delivered again, after those in the gap.
 
-        Faust discards what it has fetched during a rebalance, and does not fetch it again unless
-        the partition has a commit. So messages count as missed only if the gap is still there
-        after a rewind.
+        Faust discards what it has fetched during a rebalance. So messages count as missed only if
+        the gap is still there after a rewind.
         """
         if self._passed_over is None:
             try:
@@ -257,24 +257,28 @@ class Partition(ABC):
             self._position = start
         # A snapshot is older than the commit if Redis has lost its last writes, as in a failover.
         self._skip_to(start if lease.snapshot is None else first)
-        if self._position < start:
-            self._rewinder = asyncio.create_task(self._read_again())
+        self._rewinder = asyncio.create_task(self._ask_for_what_is_missing())
         self._committed = start
         self._save_at = time.monotonic() + self._context.snapshot_s
         self._lease = lease
         self._claim_ended.set()
 
-    async def _read_again(self) -> None:
-        """Go back from the commit to the snapshot, even if no new message reveals the gap.
+    async def _ask_for_what_is_missing(self) -> None:
+        """Rewind when the partition holds more and nothing comes, so no message reveals the gap.
 
-        It repeats, because Faust seeks to the commit as a rebalance ends.
+        That happens when the snapshot is older than the commit, or Faust has discarded the last
+        messages. A rewind voids the fetch that is under way, so each waits twice as long.
         """
-        log.info("%s: its snapshot is older than its commit; reading the rest again", self.id)
-        position = self._position
-        while self._position == position:
-            with contextlib.suppress(ServiceError):
-                await self._context.bus.rewind(self.id, position)
-            await asyncio.sleep(_RETRY_S)
+        wait_s = _FIRST_REWIND_S
+        while True:
+            position, had_more = self._position, bool(self._ends)
+            await asyncio.sleep(wait_s)
+            if had_more and self._position == position:
+                with contextlib.suppress(ServiceError):
+                    await self._context.bus.rewind(self.id, position)
+                wait_s = min(2 * wait_s, _LAST_REWIND_S)
+            else:
+                wait_s = _FIRST_REWIND_S
 
     async def _store(self, lease: Lease) -> None:
         if time.monotonic() >= self._save_at:

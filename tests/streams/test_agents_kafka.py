@@ -19,6 +19,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.store import RedisStore
+from rankwatch.streams.agents.fetching import Bundling
 from rankwatch.streams.agents.kafka import KafkaBus
 from rankwatch.streams.agents.worker import Worker
 from rankwatch.streams.runner.slow_lane import Shares
@@ -117,6 +118,27 @@ def test_a_flood_waits_through_a_handover_while_another_job_is_judged(settings, 
             async with worker(settings, client) as health:
                 job = await until(lambda: has_spans("flood", spans), "all of the flood")
                 assert (job.lost_records, health.missed, health.set_aside) == (0, 0, 0)
+
+    asyncio.run(scenario())
+
+
+def test_the_last_message_arrives_though_faust_discards_it_and_cannot_seek(settings, monkeypatch):
+    iterate, discarded = Bundling.iterate, []
+
+    def discard_the_first(self, records):
+        if not discarded and (tps := [tp for tp in records if tp.topic == settings.events_topic]):
+            discarded.append(records.pop(tps[0]))
+        return iterate(self, records)
+
+    monkeypatch.setattr(Bundling, "iterate", discard_the_first)
+    monkeypatch.setattr(AIOKafkaConsumerThread, "seek_to_committed", lambda _: asyncio.Future())
+
+    async def scenario():
+        async with AIOKafkaProducer(bootstrap_servers=settings.kafka) as producer:
+            await producer.send_and_wait(settings.events_topic, BATCHES.encode(stuck_job(0)))
+        async with connect(settings) as client, worker(settings, client) as health:
+            job = await until(lambda: Queries(client, settings).job("stuck"), "the job")
+            assert (job.spans, len(discarded), health.missed) == (SPANS, 1, 0)
 
     asyncio.run(scenario())
 
