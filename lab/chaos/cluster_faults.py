@@ -14,7 +14,7 @@ from lab.chaos.rig import PATIENCE_S
 from lab.chaos.services import CLIENTS
 from lab.processes import wait_until
 
-SLOW_S = 1.5
+SLOW_S = 1
 CLOCK_STEP_S = 120
 
 
