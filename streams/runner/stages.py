@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from rankwatch.windows import Windows
 from rankwatch.wire import BATCHES, WINDOWS
 
 _RETRY_S = 1
+_TURN_S = 0.01
+"""A slow lane works this long between rests. Even the shortest rest takes a millisecond."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,29 +85,44 @@ class JoinPartition(Partition):
     async def _run_slow_lane(self) -> None:
         while self._cursors and self.active:
             for tenant in list(self._cursors):
-                try:
-                    await self._catch_up(tenant)
-                except ServiceError as error:
-                    self._monitor.trouble("kafka_errors", f"{error}; retrying")
-                    await asyncio.sleep(_RETRY_S)
+                with self._guarded():
+                    try:
+                        await self._catch_up(tenant)
+                        continue
+                    except ServiceError as error:
+                        self._monitor.trouble("kafka_errors", f"{error}; retrying")
+                await asyncio.sleep(_RETRY_S)
 
     async def _catch_up(self, tenant: str) -> None:
         """Apply the tenant's part of one fetch. It leaves the slow lane once nothing is left."""
         shares = self._context.shares
-        for message in await self._context.bus.read(self.id, self._cursors[tenant]):
-            if message.offset >= self._position:
-                break
+        fetched = deque(await self._context.bus.read(self.id, self._cursors[tenant]))
+        while True:
             await self._sender.room()
             async with shares.turn:
                 began = time.thread_time()
-                self._join_if_from(tenant, message)
-                self._cursors[tenant] = message.offset + 1
+                self._take_turn(tenant, fetched, began + _TURN_S)
                 await shares.rest(time.thread_time() - began)
-        else:
-            if self._cursors[tenant] < self._position:
+            if not fetched or tenant not in self._cursors:
                 return
-        del self._cursors[tenant]
-        self._joiner.hold_back(self._cursors)
+
+    def _take_turn(self, tenant: str, fetched: deque[Incoming], until: float) -> None:
+        """Apply messages from the front of `fetched`, until the thread's clock reads `until`."""
+        while fetched and self._cursors[tenant] < self._position:
+            cursor, offset = self._cursors[tenant], min(fetched[0].offset, self._position)
+            if offset > cursor:
+                text = f"{self.id}: offsets {cursor} to {offset - 1} left Kafka before their turn"
+                self._monitor.trouble("missed", text, offset - cursor)
+                self._cursors[tenant] = offset
+                continue
+            message = fetched.popleft()
+            self._join_if_from(tenant, message)
+            self._cursors[tenant] = message.offset + 1
+            if self._sender.full or time.thread_time() >= until:
+                break
+        if self._cursors[tenant] >= self._position:
+            del self._cursors[tenant]
+            self._joiner.hold_back(self._cursors)
 
     def _join_if_from(self, tenant: str, message: Incoming) -> None:
         try:

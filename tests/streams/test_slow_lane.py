@@ -1,12 +1,18 @@
 """A tenant that floods is read later, whole, and is not taken for hung meanwhile."""
 
+import asyncio
+
 import pytest
 
 from rankwatch.errors import FormatError
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.runner.bus import Incoming
 from rankwatch.streams.runner.slow_lane import Shares, cursors_in, tenant_of, with_cursors
 from rankwatch.units import SECOND
-from tests.support.live_job import stuck_job
+from rankwatch.wire import BATCHES
+from tests.streams import test_agents
+from tests.streams.test_agents import FlakyBus, Rig
+from tests.support.live_job import stuck_job, until
 
 
 def test_a_tenant_is_the_signing_namespace_or_else_the_job():
@@ -62,3 +68,54 @@ def test_the_windows_of_a_held_job_go_on_and_say_that_they_are_behind(job, held)
     joiner.hold_back([])
     assert behind(4) == [False, False] * held
     assert behind(5) == []
+
+
+class LogBus(FlakyBus):
+    """Keeps the events from the offset `first` on, to be read again once `open` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.log, self.first, self.open = [], 0, asyncio.Event()
+
+    async def publish(self, key, frame):
+        self.log.append(Incoming(0, len(self.log), frame, key))
+        self._sent["join"] += 1
+        await self._queues["join"].put(self.log[-1])
+
+    async def read(self, partition_id, offset):
+        await self.open.wait()
+        await asyncio.sleep(0)
+        return self.log[max(offset, self.first) :]
+
+
+def put_off_then_read(monkeypatch, others, first=0):
+    """Puts off two messages of a job with `others` between them. The health once they are read."""
+    answers = iter([True])
+    monkeypatch.setattr(Shares, "is_greedy", lambda *_: next(answers, False))
+    monkeypatch.setattr(test_agents, "FlakyBus", LogBus)
+
+    async def scenario():
+        async with Rig().running() as rig:
+            await rig.bus.publish(b"stuck\0host", b"junk")
+            for _ in range(others):
+                await rig.bus.publish(b"other\0host", b"junk")
+            await rig.bus.publish(b"stuck\0host", BATCHES.encode(stuck_job(0)))
+            await until(lambda: rig.health.put_off == 2, "both to be put off")
+            rig.bus.first = first
+            rig.bus.open.set()
+            await rig.all_spans()
+            return rig.health
+
+    return asyncio.run(scenario())
+
+
+def test_the_slow_lane_does_not_sleep_for_each_message(monkeypatch):
+    # A sleep takes a millisecond or more, so it would never catch up with a busy partition.
+    rests, rest = [], Shares.rest
+    monkeypatch.setattr(Shares, "rest", lambda *given: rests.append(given) or rest(*given))
+    assert put_off_then_read(monkeypatch, others=2000).missed == 0
+    assert len(rests) < 20
+
+
+def test_what_leaves_kafka_before_the_slow_lane_reads_it_is_counted(monkeypatch):
+    assert put_off_then_read(monkeypatch, others=5, first=3).missed == 3
