@@ -46,9 +46,24 @@ class Key:
                 raise SettingsError(
                     "RANKWATCH_SIGNING_KEY is no key: make one with `rankwatch key`"
                 )
-            return cls(parts[1], bytes.fromhex(parts[2]))
+            key = cls(parts[1], bytes.fromhex(parts[2]))
+            key._check_claims(settings)
+            return key
         secret = settings.signing_secret
         return cls.derive(secret, ANY_NAMESPACE) if secret else None
+
+    def _check_claims(self, settings: Settings) -> None:
+        """The workers would set all of its messages aside, and the producer would never hear."""
+        owner, slash, _ = (settings.job or "").partition("/")
+        claims = {"the job's name": owner if slash else None}
+        if re.fullmatch(_NAMESPACE, namespace := (settings.namespace or "").strip()):
+            claims["RANKWATCH_NAMESPACE"] = namespace
+        for source, claimed in claims.items():
+            if claimed is not None and self.namespace not in (claimed, ANY_NAMESPACE):
+                raise SettingsError(
+                    f"RANKWATCH_SIGNING_KEY signs for the namespace {self.namespace}, but {source} "
+                    f"gives {claimed!r}: change that, or use that namespace's key"
+                )
 
     def text(self) -> str:
         """As the setting `signing_key` takes it."""
@@ -101,6 +116,7 @@ def owned_by(batch: Batch, namespace: str) -> Batch:
 def _checked(secret: str) -> bytes:
     if len(secret.strip()) < _LEAST_SECRET_CHARS:
         raise SettingsError(
-            f"RANKWATCH_SIGNING_SECRET needs {_LEAST_SECRET_CHARS} random characters or more"
+            f"RANKWATCH_SIGNING_SECRET is too short: give it {_LEAST_SECRET_CHARS} random "
+            "characters or more"
         )
     return secret.strip().encode(errors="surrogateescape")

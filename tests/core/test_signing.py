@@ -64,3 +64,17 @@ def test_a_bad_key_is_refused_without_being_shown(given):
         Key.of_producer(Settings(**given))
     assert "real" not in str(caught.value)
     assert ALICE.material.hex() not in repr(ALICE)
+
+
+@pytest.mark.parametrize("given", [{"job": "bob/train"}, {"job": "/train"}, {"namespace": "bob"}])
+def test_a_producer_refuses_a_key_that_cannot_sign_for_its_job(given):
+    with pytest.raises(SettingsError, match="signs for the namespace alice"):
+        Key.of_producer(Settings(signing_key=ALICE.text(), **given))
+    assert Key.of_producer(Settings(signing_key=Key.derive(SECRET, "*").text(), **given))
+
+
+@pytest.mark.parametrize(
+    "given", [{"job": "alice/a/b"}, {"job": "bob"}, {"namespace": "alice"}, {"namespace": "$(NS)"}]
+)
+def test_a_producer_takes_a_key_that_fits(given):
+    assert Key.of_producer(Settings(signing_key=ALICE.text(), **given)) == ALICE
