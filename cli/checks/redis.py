@@ -83,6 +83,13 @@ def _flow(workers: Workers) -> Iterator[Finding]:
         yield Finding(check, "warning", workers.gap, fix)
     elif workers.alive and not workers.problems:
         yield Finding(check, "ok", f"{counted(len(workers.alive), 'worker')} with no problem")
+    if set_aside := sum(health.counters.get("set_aside", 0) for health in workers.alive):
+        detail = (
+            f"the workers have set aside {counted(set_aside, 'message')} since they started, "
+            "so some jobs may not be watched"
+        )
+        fix = "their logs say why; with signing on, look for a producer without its namespace's key"
+        yield Finding("workers.input", "warning", detail, fix)
 
 
 async def _if_allowed(question: Awaitable[Any]) -> dict[str, Any]:

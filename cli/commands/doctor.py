@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from rankwatch.cli import config, output
-from rankwatch.cli.checks import kafka, redis, sinks, traces
+from rankwatch.cli.checks import kafka, redis, signing, sinks, traces
 from rankwatch.cli.checks.finding import Finding, failure
 from rankwatch.errors import SettingsError
 from rankwatch.producers.kafka.rights import Role
@@ -62,6 +62,7 @@ async def examine(
         asyncio.gather(*(traces.look(path, settings) for path in paths)),
     )
     findings = [Finding("settings", "ok", f"valid, with the prefix {settings.prefix}")]
+    findings += signing.look(settings)
     if isinstance(in_kafka, Finding):
         findings.append(in_kafka)
     else:

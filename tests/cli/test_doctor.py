@@ -187,3 +187,31 @@ def test_a_worker_whose_verdicts_do_not_flow_shows_in_doctor_and_status(redis_se
     status = CliRunner().invoke(cli, ["status", "--redis", redis_server.url, "--prefix", prefix])
     assert "it cannot write windows" in status.output
     assert "1 of 2 partitions" in status.output
+
+
+def test_messages_that_were_set_aside_are_a_warning(redis_server, prefix):
+    async def report():
+        settings = Settings(redis=redis_server.url, prefix=prefix)
+        async with connect(settings) as client:
+            for worker in ("w:1", "w:2"):
+                await RedisStore(client, settings).report_health(worker, {"set_aside": 8}, True)
+
+    asyncio.run(report())
+    found = Report(redis=redis_server.url, prefix=prefix)
+    assert found.says("workers.input", "warning", "set aside 16 messages")
+
+
+def test_signing_is_checked_without_quoting_a_secret():
+    secret, key = "s3cret" * 3, f"team:{'5e' * 32}"
+    for given, code, status, text in [
+        ({"signing_secret": "s3cret"}, 2, "failed", "16 random characters"),
+        ({"signing_key": "s3cret"}, 2, "failed", "is no key"),
+        ({"signing_key": key, "namespace": "other"}, 2, "failed", "gives 'other'"),
+        ({"signing_key": key}, 0, "ok", "a key for team"),
+        ({"signing_secret": secret}, 0, "ok", "every namespace"),
+        ({"signing_secret": secret, "allow_unsigned": "true"}, 0, "warning", "any job"),
+    ]:
+        report = Report(**given)
+        assert (report.code, report.says("signing", status, text)) == (code, True)
+        assert "s3cret" not in report.text
+        assert "5e5e" not in report.text
