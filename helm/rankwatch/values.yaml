@@ -38,7 +38,7 @@ kafka:
 redis:
   # redis://[USER@]HOST[:PORT][/DB], or rediss:// for TLS. Empty: run the trial Redis.
   url: ""
-  # Keys, each optional: password, ca.crt.
+  # Keys, each optional: password, sentinel-password, ca.crt.
   existingSecret: ""
 
 slack:

@@ -6,7 +6,7 @@
 {{- fail "kafka.saslMechanism needs credentials: set kafka.existingSecret to a Secret with username and password" }}
 {{- end }}
 {{- if and .Values.redis.existingSecret (not .Values.redis.url) }}
-{{- fail "the trial Redis takes no password: set redis.url to your own Redis" }}
+{{- fail "the trial Redis has a generated password: set redis.url to use redis.existingSecret" }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
