@@ -121,7 +121,9 @@ class Job(msgspec.Struct):
                     self._resolve_if_over(key, case, views[case.source], unclear, ending)
         if view.ending is None:
             self.cases.escalate_old_hang(view)
-        self.ended = ending is not None
+        # What is long over has just been resolved, even if its producers may yet return.
+        was_over = self.ended or view.over_for_ns is not None
+        self.ended = ending is not None or (was_over and view.ending is not None)
         self._note_backlog(view)
         self.state = self._state(view, judged=not errors).value
         if not self.cases.open and not self.cases.pending:

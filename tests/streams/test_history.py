@@ -113,3 +113,16 @@ def test_a_live_job_on_hosts_with_a_wrong_clock_is_news(skew_ns):
     job.wait(15)
     assert (job.verdicts, job.announced) == ([("crash", "failed", [3], None)], ["open"])
     assert abs(job.status.incidents[0].started_ns - (job.our_now - 15 * SECOND)) < 2 * SECOND
+
+
+def test_an_old_straggler_is_one_incident_although_its_producers_say_goodbye():
+    job = unwatched()
+    for _ in range(30):
+        job.pause(1, 1)
+    kill(job)
+    read_after(job, HOUR)
+    job.wait(job.rules.silence_s - 2)
+    for host in ("host-0", "host-1"):
+        job.goodbye(host)
+    job.wait(3 * job.rules.silence_s)
+    assert [i.kind for i in job.status.incidents].count("straggler") == 1
