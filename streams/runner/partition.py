@@ -65,7 +65,8 @@ class Partition(ABC):
         self._committed = 0
         self._passed_over: int | None = None
         """The last message that was dropped while waiting for a rewind."""
-        self._ends: deque[tuple[float, int]] = deque(maxlen=16)
+        self._ends: deque[tuple[float, int, float]] = deque(maxlen=16)
+        """The ends not yet reached: when each was asked for, its offset, and when it was told."""
         self._complete_at = float("-inf")
         self._assigned_at = time.monotonic()
         self._save_at = 0.0
@@ -101,13 +102,21 @@ class Partition(ABC):
         return time.monotonic() - self._complete_at
 
     @property
+    def backlog_s(self) -> float:
+        """For how long it has known of messages that it has yet to apply.
+
+        Unlike `delay_s`, it does not grow with the time that Kafka takes to answer.
+        """
+        return time.monotonic() - self._ends[0][2] if self.active and self._ends else 0
+
+    @property
     def lag_s(self) -> float:
         """For how long it has not been caught up."""
         return max(0, time.monotonic() - max(self._complete_at + _FRESH_S, self._assigned_at))
 
     def note_end(self, asked_at: float, end: int) -> None:
         """Take Kafka's answer to a question sent at `asked_at`: the partition ends at `end`."""
-        self._ends.append((asked_at, end))
+        self._ends.append((asked_at, end, time.monotonic()))
         self._pass_ends()
 
     async def accepts(self, offset: int) -> bool:

@@ -42,7 +42,7 @@ class Pipeline:
         self._bus = bus
         self._rules_for = rules_for or settings.rules_for
         self._observers = observers or Observers()
-        shares = Shares(lambda: max((each.delay_s for each in self.partitions), default=0))
+        shares = Shares(lambda: max((each.backlog_s for each in self.partitions), default=0))
         self._context = Context(
             bus, store, self._monitor, settings.snapshot_s, Verifier(settings), shares
         )

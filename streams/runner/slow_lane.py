@@ -21,7 +21,6 @@ _PERIOD_S = 2
 _GREEDY_SHARE = 0.25
 _PRESENT_S = 30
 _LATE_S = 1.0
-"""Partitions' ends are asked twice a second, so a prompt partition stays under this."""
 _MARK = b"RWL1"
 _LENGTH_BYTES = 4
 

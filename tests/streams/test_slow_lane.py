@@ -1,6 +1,7 @@
 """A tenant that floods is read later, whole, and is not taken for hung meanwhile."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -119,3 +120,19 @@ def test_the_slow_lane_does_not_sleep_for_each_message(monkeypatch):
 
 def test_what_leaves_kafka_before_the_slow_lane_reads_it_is_counted(monkeypatch):
     assert put_off_then_read(monkeypatch, others=5, first=3).missed == 3
+
+
+def test_late_answers_from_kafka_make_no_tenant_greedy():
+    async def scenario():
+        async with Rig().running() as rig:
+            rig.bus.deaf = True
+            shares = rig.pipeline._context.shares
+            for partition in rig.pipeline.partitions:
+                partition.note_end(time.monotonic() - 2, 0)
+            shares.charge("small", 0.001)
+            shares.charge("big", 1)
+            assert not shares.is_greedy("big")
+            rig.pipeline.partitions[0].note_end(time.monotonic(), 5)
+            await until(lambda: shares.is_greedy("big"), "a backlog to count", timeout_s=5)
+
+    asyncio.run(scenario())
