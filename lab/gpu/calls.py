@@ -101,6 +101,33 @@ def ddp_start(rank):
     rank.finish()
 
 
+def futures(rank):
+    """The program awaits calls by their futures, as DDP's hooks do, while the host runs ahead."""
+    rank.init()
+    dist.barrier()
+    kernel(2000)
+    for _ in range(8):
+        dist.all_reduce(tensor(_LARGE), async_op=True).get_future().wait()
+    rank.finish()
+
+
+def backend_calls(rank):
+    """Large calls that bypass `torch.distributed`'s functions, with a wait for each."""
+    rank.init()
+    world = dist.group.WORLD
+    dist.barrier()
+    kernel(2000)
+    for _ in range(4):
+        world.allreduce([tensor(_LARGE)]).wait()
+        functional.wait_tensor(functional.all_reduce(tensor(_LARGE), "sum", world))
+        with dist._coalescing_manager(device=rank.device):
+            dist.broadcast(tensor(_LARGE), 0)
+        with dist._coalescing_manager(async_ops=True) as batch:
+            dist.all_reduce(tensor(_LARGE))
+        batch.wait()
+    rank.finish()
+
+
 def foreign_graph(rank):
     """Another library captures a graph in CUDA's global mode, while a call is open."""
     rank.init()

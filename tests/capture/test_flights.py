@@ -8,6 +8,7 @@ from rankwatch.producers.capture.runtime import flights, identity, outcomes
 from rankwatch.producers.capture.runtime.cuda import DeviceClock
 from rankwatch.producers.capture.runtime.flights import Flight, Flights
 from rankwatch.producers.capture.runtime.holding import MAX_HELD_BYTES, Holding
+from rankwatch.producers.capture.runtime.poller import Poller
 from rankwatch.producers.capture.runtime.trace import Trace
 from tests.support.torch_jobs import only, records
 
@@ -36,6 +37,18 @@ def test_calls_past_the_limit_cancel_the_oldest_and_warn_once(trace, tmp_path, m
         open_calls.launched(Flight(span), object())
     assert [record["id"] for record in only(records(tmp_path / "rank0.jsonl"), "cancel")] == [0, 1]
     assert capsys.readouterr().err.count("no longer traced") == 1
+
+
+def test_a_blocking_call_that_lasts_is_not_polled_under_the_gil(trace):
+    open_calls, flight = Flights(trace), Flight(0, on_device=True)
+    flight.gpu = SimpleNamespace(select=lambda: None)
+    flight.blocking, flight.start_ns = True, 1
+    pending = SimpleNamespace(done=lambda: False)
+    # Without `is_completed`, a use of it would fail.
+    open_calls.launched(flight, SimpleNamespace(get_future_result=lambda: pending))
+    assert flight.result is None
+    Poller(trace, open_calls, {})._round()
+    assert (trace.on, flight.result, open_calls.unfinished) == (True, pending, True)
 
 
 def test_only_storages_that_the_program_may_free_count_against_the_bound():

@@ -121,10 +121,10 @@ def test_healthy_training_is_quiet_and_has_its_steps(start, name):
         assert_same_memory(job, ended(start(name, traced=False)))
 
 
-@on(OLD, NEW)
-def test_calls_that_cpp_awaits_take_no_more_memory(start):
+@cases(ddp_start=[OLD, NEW], futures=[], backend_calls=[])
+def test_calls_that_cpp_awaits_take_no_more_memory(start, name):
     with ThreadPoolExecutor() as pool:
-        job, plain = pool.map(ended, [start("ddp_start", 2, traced) for traced in (True, False)])
+        job, plain = pool.map(ended, [start(name, 2, traced) for traced in (True, False)])
     assert_same_memory(job, plain)
     assert_all_succeeded(job)
 

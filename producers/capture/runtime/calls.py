@@ -59,6 +59,10 @@ class Calls:
         self.groups, self.graphs = Groups(trace, torch.distributed), Graphs()
         self._trace, self._flights, self._torch, self._gpu = trace, flights, torch, gpu
         self._unbox_group = torch.distributed.ProcessGroup.unbox
+        self._eager_calls_feed_graphs = getattr(
+            torch._C._distributed_c10d, "_allow_inflight_collective_as_graph_input", lambda: False
+        )
+        """Whether compiled code may await a call of `torch.distributed` by its tensor."""
         self._batches: dict[tuple[int, Any], list[Flight]] = {}
         """The calls that NCCL holds back to launch them as one, by thread and process group.
 
@@ -75,7 +79,7 @@ class Calls:
             flight = Flight(self._begin_span(operator, args, group))
             flight.blocking = operator.blocks(args)
             if operator.name in _NEVER_COMPLETED:
-                flight.storages = [storage_id(tensor) for tensor in _tensors(args[0])]
+                flight.storages = _storage_ids(args[0])
             elif operator.name == "recv_any_source" and group.ranks is not None:
                 flight.then = lambda work: self._received(group, work)
             return flight
@@ -95,14 +99,15 @@ class Calls:
     def returned(self, flight: Flight, args: Any, work: Any, to_python: bool) -> None:
         """`to_python` says that the Work goes to Python code, whose wait we will see."""
         batch = self._batch_of(flight) if self._batches and flight.on_device else None
-        # Functional collectives, which are awaited by their tensors, never block.
-        if batch is not None or (flight.on_device and not flight.blocking and work is not None):
-            flight.storages = [storage_id(tensor) for tensor in _tensors(args[0])]
         if batch is not None:
+            flight.storages = _storage_ids(args[0])
             batch.append(flight)
             return
-        if flight.on_device and work is not None and not to_python:
-            flight.held_bytes = self._flights.holding.cost(self._storages(args))
+        if flight.on_device and work is not None:
+            if not to_python:
+                flight.held_bytes = self._flights.holding.cost(self._storages(args))
+            if not flight.blocking and (not to_python or self._eager_calls_feed_graphs()):
+                flight.storages = _storage_ids(args[0])  # It may be awaited by its tensors.
         self._flights.launched(flight, work, to_python)
 
     def begin_batch(self, process_group: Any) -> None:
@@ -189,6 +194,10 @@ def storage_id(tensor: Any) -> int:
         return int(tensor.untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError):
         return 0
+
+
+def _storage_ids(value: Any) -> list[int]:
+    return [storage_id(tensor) for tensor in _tensors(value)]
 
 
 def _tensors(value: Any) -> list[Any]:

@@ -65,9 +65,10 @@ class Flights:
         `to_python` says that the Work goes to Python code, whose wait we will see.
         """
         if work is not None:
-            if flight.on_device:
+            # A blocking call is awaited at once, and its group then tells whether it has failed.
+            if flight.on_device and not (flight.blocking and to_python):
                 flight.result = outcomes.result_of(work)
-            if self.holding.admit(flight.spans[0], flight.held_bytes):
+            if not flight.held_bytes or self.holding.admit(flight.spans[0], flight.held_bytes):
                 flight.work = work
                 self.by_work[id(work)] = flight
         elif not flight.on_device:
@@ -97,30 +98,21 @@ class Flights:
         if (flight.on_device or not flight.blocking) and not self.wake.is_set():
             self.wake.set()
 
-    def wait(
-        self, flights: list[Flight], wait: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Runs the program's own wait for these flights."""
+    def before_wait(self, flight: Flight) -> Event | None:
+        """The program is about to wait for a flight. The result is for `after_wait`."""
+        if not flight.on_device:
+            return None
         # A blocking call may lie on this very stream, so its time counts from its `start`.
-        before = [
-            (flight.start if flight.blocking else self._mark(flight)) if flight.on_device else None
-            for flight in flights
-        ]
-        try:
-            result = wait(*args, **kwargs)
-        except Exception as error:
-            for flight in flights:
-                self.finish(flight, error)
-            raise
-        for at, flight in enumerate(flights):
-            if not flight.on_device:
-                self.finish(flight)
-            elif before[at] is not None:
-                flight.waits = before[at]
-                flight.end = self._mark(flight)
-                # The Work holds the call's tensors, which the program may now want to free.
-                self._forget(flight)
-        return result
+        return flight.start if flight.blocking else self._mark(flight)
+
+    def after_wait(self, flight: Flight, before: Event | None) -> None:
+        if not flight.on_device:
+            self.finish(flight)
+        elif before is not None:
+            flight.waits = before
+            flight.end = self._mark(flight)
+            # The Work holds the call's tensors, which the program may now want to free.
+            self._forget(flight)
 
     def finish(self, flight: Flight, error: BaseException | None = None) -> None:
         work = flight.work
@@ -193,5 +185,6 @@ class Flights:
         for storage in flight.storages:
             if self.by_storage.get(storage) is flight:
                 self.by_storage.pop(storage, None)
-        self.holding.release(flight.spans[0])
+        if flight.held_bytes:
+            self.holding.release(flight.spans[0])
         flight.work, flight.storages = None, ()

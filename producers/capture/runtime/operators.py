@@ -62,6 +62,7 @@ def _below(torch: Any) -> Any:
 def _kernel(torch: Any, overload: Any, operator: Operator) -> Callable[..., Any]:
     below, key = _below(torch), torch._C.DispatchKey
     redispatch, unbox = overload.redispatch, torch.distributed.Work.unbox
+    has_bits = hasattr(below, "raw_repr")
     python_api = vars(torch.distributed.distributed_c10d)
     routes: dict[int, tuple[Any, str]] = {}
 
@@ -78,7 +79,7 @@ def _kernel(torch: Any, overload: Any, operator: Operator) -> Callable[..., Any]
             return redispatch(keys & below, *args, **kwargs)
         flight = None
         try:
-            bits = keys.raw_repr() if hasattr(keys, "raw_repr") else hash(repr(keys))
+            bits = keys.raw_repr() if has_bits else hash(repr(keys))
             rest, where = routes.get(bits) or routes.setdefault(bits, route(keys))
             if where == "host" or where == "gpu":
                 flight = now.calls.begin(operator, args, where == "gpu")
@@ -118,8 +119,16 @@ def _wait_tensors(torch: Any, name: str) -> Callable[..., Any]:
         tensors = awaited if type(awaited) is list else [awaited]
         storages = (storage_id(tensor) for tensor in tensors if type(tensor) is torch.Tensor)
         found = {now.flights.by_storage.get(storage or -1) for storage in storages}
-        flights = [flight for flight in found if flight is not None]
-        return now.flights.wait(flights, redispatch, keys & below, awaited)
+        marks = {flight: now.flights.before_wait(flight) for flight in found if flight is not None}
+        try:
+            result = redispatch(keys & below, awaited)
+        except Exception as error:
+            for flight in marks:
+                now.flights.finish(flight, error)
+            raise
+        for flight, before in marks.items():
+            now.flights.after_wait(flight, before)
+        return result
 
     return kernel
 
@@ -144,7 +153,14 @@ def _patch_wait(work_class: Any, name: str) -> None:
         flight = None if now is None else now.flights.by_work.get(id(work))
         if now is None or flight is None:
             return real(work, *args, **kwargs)
-        return now.flights.wait([flight], real, work, *args, **kwargs)
+        before = now.flights.before_wait(flight)
+        try:
+            result = real(work, *args, **kwargs)
+        except Exception as error:
+            now.flights.finish(flight, error)
+            raise
+        now.flights.after_wait(flight, before)
+        return result
 
     setattr(work_class, name, wait)
 

@@ -137,7 +137,8 @@ class Poller:
         self._look_ahead(flights)
         over, lookahead = [], _LOOKAHEAD
         for flight in flights:
-            self._select(flight.gpu)
+            if flight.gpu is not self._selected:
+                self._select(flight.gpu)
             try:
                 if times := self._times(flight):
                     over.append((flight, times))
@@ -178,7 +179,10 @@ class Poller:
         return None
 
     def _is_completed(self, flight: Flight, is_old: bool) -> bool:
-        work, result = flight.work, flight.result
+        work = flight.work
+        if is_old and work is not None and flight.result is None:  # A barrier, still in its wait.
+            flight.result = outcomes.result_of(work)
+        result = flight.result
         if work is None or (is_old and result is not None):
             return result is not None and bool(result.done())
         self._polls_work = True
