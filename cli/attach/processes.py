@@ -71,6 +71,10 @@ class Process:
         return bool(_GPU_LIBRARIES.search(self._read("maps")))
 
     @property
+    def has_ended(self) -> bool:
+        return not Process(self.pid).is_alive
+
+    @property
     def is_stopped(self) -> bool:
         return self._status("status").get("State", "").startswith("T")
 

@@ -19,12 +19,16 @@ from rankwatch.units import counted, duration
 STACKS_SOURCE = "py-spy"
 _NO_DEVICE = -1
 _NOT_IN_STACKS = ["imbalance", "slowdown", "straggler"]
+_NEED_TWO = ("behind", "mismatch", "circle")
+"""A single answer of RAS shows these for healthy ranks too."""
 
 
 def report(subject: Subject, settings: Settings) -> JobReport:
     look, keys = _ranks(subject)
     seen = {keys[pid]: samples for pid, samples in subject.samples.items()}
     compared = subject.answers > 1
+    if subject.has_ended or (look.verdict and not compared and look.verdict.fault in _NEED_TWO):
+        look.verdict = None
     if look.verdict:
         stacks.weigh(look.verdict, seen)
     elif not look.moved:
@@ -123,13 +127,17 @@ def _note_missing_stacks(subject: Subject, world: int | None) -> None:
 
 
 def _cannot_tell(subject: Subject, window: str) -> str:
+    if subject.has_ended:
+        return f"Cannot tell: its processes here ended within {window}. Its log may say why."
     if subject.answers > 1 and subject.lists_all:
         return (
             f"Cannot tell: no rank launched a collective in {window}, and none is behind. The job "
             "may be idle, replay CUDA graphs, or be stuck in a send, a receive, a GPU or a link."
         )
     if any(samples.stacks for samples in subject.samples.values()):
-        return f"Cannot tell: no stack moved in {window}, and none stands out as the cause."
+        return f"Cannot tell: no stack moved in {window}, and none is shown to be the cause."
+    if subject.answers and subject.lists_all:
+        return "Cannot tell: RAS answered only once, which does not show whether any rank moves."
     if subject.answers:
         return (
             "Cannot tell: RAS lists no rank that stands out, and does not show whether any moves."

@@ -15,6 +15,8 @@ _COMMUNICATION = re.compile(
 )
 _DEVICE_WAITS = frozenset({"_engine_run_backward", "synchronize", "block_until_ready"})
 """A rank may be waiting for its peers in these, or for something of its own."""
+_SET_UP = frozenset({"init_process_group", "new_group", "split_group"})
+"""They wait for peers by polling, so a thread that is stuck in one keeps waking."""
 
 
 @dataclass(slots=True)
@@ -24,7 +26,10 @@ class Samples:
     stacks: list[Stack] = field(default_factory=list)
     woke: bool = False
     """Its main thread has run and slept again since the first look."""
+    may_poll: bool = False
+    """It uses NCCL, whose waits can sleep and wake without end. gloo's block."""
     stopped: bool = False
+    ended: bool = False
     trouble: str | None = None
     """Why the last stack could not be taken."""
 
@@ -33,9 +38,15 @@ class Samples:
         return len(set(self.stacks)) > 1
 
     @property
+    def may_have_run(self) -> bool:
+        """A job that spends nearly all its time on one line shows equal stacks, but it wakes."""
+        return self.woke and not (self.stacks and _sets_up(self.stacks[-1]))
+
+    @property
     def has_left_its_call(self) -> bool:
         """It is seen in a call each time, and has run in between, so it is not the same call."""
-        return self.woke and bool(self.stacks) and in_a_call(self.stacks[-1])
+        has_run = self.may_have_run and not self.may_poll
+        return has_run and bool(self.stacks) and in_a_call(self.stacks[-1])
 
     @property
     def work(self) -> str | None:
@@ -50,6 +61,10 @@ def in_a_call(stack: Stack) -> bool:
     return bool(_COMMUNICATION.search(stack[0].path))
 
 
+def _sets_up(stack: Stack) -> bool:
+    return in_a_call(stack) and any(frame.function in _SET_UP for frame in stack)
+
+
 def judge(seen: Mapping[Key, Samples], whole_job: bool, launches_stand: bool) -> Verdict | None:
     """None unless ranks are seen to wait. `launches_stand` says that RAS saw nothing move."""
     if stopped := [key for key, samples in seen.items() if samples.stopped]:
@@ -58,8 +73,12 @@ def judge(seen: Mapping[Key, Samples], whole_job: bool, launches_stand: bool) ->
         return Verdict("silent", stopped, evidence=evidence, waits=others)
     stacks = {key: samples.stacks[-1] for key, samples in seen.items() if len(samples.stacks) > 1}
     waiting = _waiting(stacks)
-    # A job that spends nearly all its time on one line shows equal stacks, but its threads wake.
-    if not waiting or any(seen[k].moves or (seen[k].woke and not launches_stand) for k in waiting):
+    if not waiting or any(seen[key].moves for key in waiting):
+        return None
+    # RAS counts neither sends nor replays of graphs. So a waiter that wakes is taken to poll only
+    # if nothing was launched, it is in a known wait, and some rank is not.
+    may_poll = launches_stand and len(waiting) < len(stacks)
+    if any(seen[k].may_have_run and not (may_poll and _is_wait(stacks[k])) for k in waiting):
         return None
     if len(waiting) == len(stacks):
         usual = _majority(stacks)
@@ -114,7 +133,7 @@ def _majority(stacks: dict[Key, Stack]) -> list[Key]:
 
 def _call(stack: Stack) -> str:
     if in_a_call(stack):
-        return stack[0].function
+        return next((f.function for f in stack if f.function in _SET_UP), stack[0].function)
     if stack[0].function == "_engine_run_backward":
         return "the backward pass"
     return f"line {stack[0].line} of {stack[0].function}"

@@ -29,6 +29,8 @@ class Subject:
     lists_all: bool = False
     """RAS answered in JSON, so it shows whether ranks move."""
     answers: int = 0
+    hashes: set[str] = field(default_factory=set)
+    """Of the communicators that RAS has listed."""
     gpus: dict[int, Gpu] = field(default_factory=dict)
     """How RAS knows the local processes, by their ids here."""
     samples: dict[int, Samples] = field(default_factory=dict)
@@ -41,6 +43,16 @@ class Subject:
         self.look = self.tracker.look(answer, time.monotonic_ns())
         self.answers += 1
         self.gpus |= _local_gpus(answer, self.job.processes)
+        self.hashes |= {each.hash for each in answer.communicators if each.hash}
+
+    def has_heard_of(self, answer: Answer) -> bool:
+        return any(each.hash in self.hashes for each in answer.communicators)
+
+    @property
+    def has_ended(self) -> bool:
+        """All its processes here have ended, and RAS has not answered since."""
+        ended = [samples.ended for samples in self.samples.values()]
+        return bool(ended) and all(ended) and self.answers < 2
 
 
 def find_subjects(
@@ -56,11 +68,15 @@ def find_subjects(
         except (OSError, ValueError) as error:
             troubles.append(f"RAS at {address}: {why_not(error)}")
             continue
+        if any(subject.has_heard_of(answer) for subject in subjects):
+            continue  # Another way to the same job.
         if subject := _owner(answer, address, subjects, bool(addresses)):
             subject.hear(address, answer)
         elif addresses or not answer.complete or not subjects:
             # A job on other hosts, or one whose launcher sets no variable that shows a rank.
-            found = _local_gpus(answer, [p for p in processes.values() if p.may_have_ras])
+            taken = {process for subject in subjects for process in subject.job.processes}
+            others = [p for p in processes.values() if p not in taken and p.may_have_ras]
+            found = _local_gpus(answer, others)
             subjects.append(Subject(LocalJob(f"ras-{address}", [processes[pid] for pid in found])))
             subjects[-1].hear(address, answer)
     for subject in subjects:
@@ -75,7 +91,9 @@ def observe(subjects: list[Subject], wait_s: float) -> None:
     program = pyspy.find_program()
     processes = {process: subject for subject in subjects for process in subject.job.processes}
     for subject in subjects:
-        subject.samples = {process.pid: Samples(stopped=True) for process in subject.job.processes}
+        subject.samples = {
+            p.pid: Samples(may_poll=p.may_have_ras, stopped=True) for p in subject.job.processes
+        }
         if not subject.samples:
             subject.unseen.append("No stacks: no rank of this job was found on this host.")
         elif program is None:
@@ -104,6 +122,9 @@ def observe(subjects: list[Subject], wait_s: float) -> None:
                 subject.hear(subject.address, subject.address.ask())
             except (OSError, ValueError) as error:
                 subject.unseen.append(f"RAS at {subject.address} answered once: {why_not(error)}.")
+    for process, subject in processes.items():
+        if process.has_ended:  # Its stacks no longer tell where it is.
+            subject.samples[process.pid] = Samples(ended=True, trouble="it ended meanwhile")
 
 
 def _may_pass(trouble: str) -> bool:
