@@ -9,7 +9,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
-from lab.gpu.rank import FOREVER_S, Layer, kernel, report, runtime, tensor
+from lab.gpu import training
+from lab.gpu.rank import FOREVER_S, Layer, Trainer, kernel, report, runtime, tensor
 
 _LARGE = 32 << 20
 """Elements in 128 MiB."""
@@ -99,6 +100,27 @@ def ddp_start(rank):
         for _ in range(6):
             getattr(dist.all_reduce(tensor(_LARGE), async_op=True), wait)()
     rank.finish()
+
+
+def _train_large(rank, wrap):
+    """Layers of 128 MiB, so that one held tensor shows. The host never waits for the loss."""
+    rank.init()
+    trainer = Trainer(wrap, ms=30, width=_LARGE)
+    for _ in range(5):
+        trainer.step()
+    rank.finish()
+
+
+def large_ddp(rank):
+    _train_large(rank, training.with_ddp)
+
+
+def large_fsdp1(rank):
+    _train_large(rank, training.with_fsdp1)
+
+
+def large_fsdp2(rank):
+    _train_large(rank, training.with_fsdp2)
 
 
 def futures(rank):

@@ -106,13 +106,13 @@ class Layer(torch.nn.Module):
 
 
 class Trainer:
-    def __init__(self, wrap=lambda model: model, ms=10):
-        self.layers = [Layer(ms) for _ in range(3)]
+    def __init__(self, wrap=lambda model: model, ms=10, width=WIDTH):
+        self.layers, self.width = [Layer(ms, width) for _ in range(3)], width
         self.model = wrap(torch.nn.Sequential(*self.layers))
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
 
     def backward(self):
-        output = self.model(tensor(WIDTH))
+        output = self.model(tensor(self.width))
         output.backward(torch.empty_like(output))
 
     def update(self):

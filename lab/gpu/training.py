@@ -13,6 +13,17 @@ def with_ddp(model):
     return DistributedDataParallel(model, bucket_cap_mb=1)
 
 
+def with_fsdp1(model):
+    policy, device = ModuleWrapPolicy([Layer]), torch.cuda.current_device()
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device)
+
+
+def with_fsdp2(model):
+    for layer in model:
+        fully_shard(layer)
+    return fully_shard(model)
+
+
 def loop(rank, step, fault=None):
     for number in range(STEPS):
         if fault and rank.is_due(number):
@@ -28,19 +39,13 @@ def ddp(rank, fault=None):
 
 
 def fsdp2(rank, fault=None):
-    def shard(model):
-        for layer in model:
-            fully_shard(layer)
-        return fully_shard(model)
-
     rank.init(eager=False)
-    loop(rank, Trainer(shard).step, fault)
+    loop(rank, Trainer(with_fsdp2).step, fault)
 
 
 def fsdp1(rank, fault=None):
     rank.init()
-    options = {"auto_wrap_policy": ModuleWrapPolicy([Layer]), "device_id": rank.device}
-    loop(rank, Trainer(lambda model: FullyShardedDataParallel(model, **options)).step, fault)
+    loop(rank, Trainer(with_fsdp1).step, fault)
 
 
 def no_sync(rank, fault=None):

@@ -121,8 +121,15 @@ def test_healthy_training_is_quiet_and_has_its_steps(start, name):
         assert_same_memory(job, ended(start(name, traced=False)))
 
 
-@cases(ddp_start=[OLD, NEW], futures=[], backend_calls=[])
-def test_calls_that_cpp_awaits_take_no_more_memory(start, name):
+@cases(
+    ddp_start=[OLD, NEW],
+    futures=[],
+    backend_calls=[],
+    large_ddp=[],
+    large_fsdp1=[],
+    large_fsdp2=[],
+)
+def test_healthy_calls_on_large_tensors_take_no_more_memory(start, name):
     with ThreadPoolExecutor() as pool:
         job, plain = pool.map(ended, [start(name, 2, traced) for traced in (True, False)])
     assert_same_memory(job, plain)
