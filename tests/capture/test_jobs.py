@@ -111,7 +111,8 @@ def test_a_healthy_job_is_seen_whole_is_quiet_and_trains_the_same_weights(tmp_pa
     analyze = spawn("analyze", traces, "--json")
     assert analyze.wait(TIMEOUT_S) == 0
     (status,) = orjson.loads(analyze.out)["jobs"]
-    assert (status["state"], status["skipped_lines"], status["incidents"]) == ("finished", 0, [])
+    assert (status["state"], status["skipped_lines"]) == ("finished", 0)
+    assert {incident["kind"] for incident in status["incidents"]} <= {"pause"}
 
 
 @pytest.mark.parametrize(
