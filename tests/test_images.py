@@ -60,6 +60,8 @@ def test_the_sidecars_install_steps_give_a_working_producer(kafka, prefix, spawn
 
     settings = Settings(kafka=kafka.address, prefix=prefix)
     ensure_topics(settings)
-    wait_until(lambda: any(each.lag for each in survey(settings, "worker").topics), what="a message")
+    wait_until(
+        lambda: any(each.lag for each in survey(settings, "worker").topics), what="a message"
+    )
     assert (tail.stop(), capture.wait(60), worker.wait(60)) == (0, 0, 2)
     assert "install rankwatch in full" in worker.err

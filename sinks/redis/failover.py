@@ -1,6 +1,8 @@
 """Follows Redis's primary when it changes, behind one address or through Sentinel."""
 
 import ssl
+import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -8,13 +10,14 @@ from redis import exceptions
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 
 from rankwatch.errors import SettingsError
 
 _SENTINEL_PORT = 26379
 _SENTINEL_TIMEOUT_S = 1
+_ASK_S = 1
 
 
 class DemotedError(exceptions.ConnectionError):
@@ -22,7 +25,7 @@ class DemotedError(exceptions.ConnectionError):
 
 
 class FollowsPrimary(AbstractConnection):
-    """Hangs up on a server that has become a replica, or has stopped answering.
+    """Hangs up on a server that has become a replica, cannot write its disk, or does not answer.
 
     The pool's idle connections lead to the same server. They are closed too, or each would have to
     fail in its turn.
@@ -38,17 +41,42 @@ class FollowsPrimary(AbstractConnection):
             raise
         except exceptions.ResponseError as error:
             # Before Redis 7, a script wraps the refusal in an error of its own.
-            if not isinstance(error, exceptions.ReadOnlyError) and "-READONLY " not in str(error):
-                raise
-            await self.disconnect(nowait=True)
-            await self.pool.disconnect(inuse_connections=False)
-            raise DemotedError("it is a read only replica") from None
+            is_replica = isinstance(error, exceptions.ReadOnlyError) or "-READONLY " in str(error)
+            if is_replica or "MISCONF " in str(error):
+                await self.disconnect(nowait=True)
+                await self.pool.disconnect(inuse_connections=False)
+            if is_replica:
+                raise DemotedError("it is a read only replica") from None
+            raise
 
 
 class SentinelPool(SentinelConnectionPool):
-    """Closes its connections to the Sentinels when it is closed itself."""
+    """Asks the Sentinels for the primary every second, and not only when it dials.
+
+    A deposed primary takes writes until a Sentinel gets through to it, and they are then lost.
+    """
+
+    _ask_at = 0.0
+
+    async def ensure_connection(self, connection: Any) -> None:
+        if connection.is_connected:
+            await self._look_for_primary()
+            if (connection.host, connection.port) != self.master_address:
+                await connection.disconnect(nowait=True)
+        await super().ensure_connection(connection)
+
+    async def _look_for_primary(self) -> None:
+        if time.monotonic() < self._ask_at:
+            return
+        began = time.monotonic()
+        self._ask_at = began + _ASK_S
+        with suppress(MasterNotFoundError):  # The primary may be well, and the Sentinels not.
+            await self.get_master_address()  # type: ignore[no-untyped-call]
+        # Silent Sentinels may hold commands up for a tenth of the time, and no more.
+        self._ask_at = began + max(_ASK_S, 10 * (time.monotonic() - began))
 
     async def disconnect(self, inuse_connections: bool = True) -> None:
+        """Closes the connections to the Sentinels too, when the whole pool is closed."""
         await super().disconnect(inuse_connections)
         if inuse_connections:
             await self.sentinel_manager.aclose()

@@ -13,6 +13,7 @@ from rankwatch.sinks.redis import connection
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.store import RedisStore
 from scripts.localservices import Link, Redis, Sentinel, free_port
+from tests.support.live_job import until
 
 
 def command(server, *words):
@@ -90,6 +91,30 @@ def test_sentinel_leads_to_the_new_primary():
         with Sentinel(old) as sentinel:
             wait_until(lambda: "+slave" in sentinel.log_path.read_text())
             asyncio.run(scenario(old, new, sentinel))
+
+
+def test_a_deposed_primary_that_still_takes_writes_is_left():
+    async def scenario(old, new, sentinel):
+        names = {"redis": f"redis://{Sentinel.primary}/0"}
+        async with connect(
+            Settings(**names, redis_sentinels=f"127.0.0.1:{sentinel.port}")
+        ) as client:
+            await fill_pool(client)
+            command(sentinel, "SENTINEL", "REMOVE", Sentinel.primary)
+            command(sentinel, "SENTINEL", "MONITOR", Sentinel.primary, "127.0.0.1", new.port, 1)
+            await until(lambda: lands_on(new, client), "a write on the new primary")
+            await asyncio.gather(*(client.incr("count") for _ in range(4)))
+            assert (command(old, "GET", "count"), command(new, "GET", "count")) == (None, b"4")
+            sentinel.kill()
+            await asyncio.sleep(1.1)
+            assert await client.incr("count") == 5
+
+    async def lands_on(server, client):
+        await client.set("key", "value")
+        return command(server, "GET", "key")
+
+    with Redis() as old, Redis() as new, Sentinel(old) as sentinel:
+        asyncio.run(scenario(old, new, sentinel))
 
 
 @pytest.mark.parametrize("addresses", ["a:1,", "a:port", "redis://:hunter2@a:1", "a:1/0"])
