@@ -253,9 +253,10 @@ class KafkaBus:
         async with answering():
             await self._in_consumer(self._consumer.commit({self._tp(partition_id): offset}))
 
-    def hasten(self) -> None:
+    def tune_consumer(self) -> None:
         """Call it once the consumer has joined its group."""
         shorten_long_polls(self._consumer)
+        self._thread.thread_loop.set_exception_handler(_unless_kafkas)
 
     def _tp(self, partition_id: PartitionId) -> TopicPartition:
         return TopicPartition(self._topics[partition_id.stage], partition_id.partition)
@@ -271,6 +272,12 @@ class KafkaBus:
     async def _in_consumer(self, call: Coroutine[Any, Any, T]) -> T:
         loop = self._thread.thread_loop
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, loop))
+
+
+def _unless_kafkas(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A commit that we have given up still fails later, and asyncio would log each one."""
+    if not isinstance(context.get("exception"), KafkaError):
+        loop.default_exception_handler(context)
 
 
 def _credentials(security: Mapping[str, Any]) -> CredentialsT | None:

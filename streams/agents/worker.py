@@ -96,7 +96,7 @@ class Worker:
         await self.pipeline.release()
         if self._stopping:
             return
-        self._bus.hasten()
+        self._bus.tune_consumer()
         partition_ids = sorted(self._bus.partition_id(tp) for tp in self._app.consumer.assignment())
         self.pipeline.assign(partition_ids)
         self._joined = True
