@@ -267,4 +267,6 @@ def _is_false(incident, job):
     """`no_signal` is the right thing to say of a job that cannot be seen."""
     if incident.kind == "no_signal":
         return False
-    return not (job.has_hung and (incident.kind, incident.culprits) == ("hang", [job.culprit]))
+    # After a loss of all state, a hang has no culprit until the producers resend what is open.
+    is_true = job.has_hung and incident.kind == "hang" and incident.culprits in ([], [job.culprit])
+    return not is_true

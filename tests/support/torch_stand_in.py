@@ -4,4 +4,7 @@ from types import SimpleNamespace
 
 
 def make_torch():
-    return SimpleNamespace(distributed=SimpleNamespace(ProcessGroup=SimpleNamespace(unbox=None)))
+    return SimpleNamespace(
+        distributed=SimpleNamespace(ProcessGroup=SimpleNamespace(unbox=None)),
+        _C=SimpleNamespace(_distributed_c10d=SimpleNamespace()),
+    )
