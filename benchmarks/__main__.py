@@ -1,8 +1,8 @@
 """Measures speed and memory, and prints each figure beside its target, as a Markdown table.
 
 Run `python -m benchmarks` from the repository root, on an idle Linux machine. It takes about
-twenty minutes, and starts its own Kafka and Redis. The exit code is 1 if a run gave a wrong result, or
-none.
+twenty minutes, and starts its own Kafka and Redis. The exit code is 1 if a run gave a wrong
+result, or none.
 """
 
 import tempfile
