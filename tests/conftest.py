@@ -19,10 +19,10 @@ settings.load_profile("rankwatch")
 
 _MOSTLY_WAITING = (
     "tests/survival/test_faults.py",
-    "tests/capture/test_jobs.py",
     "tests/kubernetes/test_rendered_pipeline.py",
     "tests/pipeline/",
     "tests/heavy/test_frameworks.py",
+    "tests/heavy/test_gloo_jobs.py",
 )
 
 
