@@ -111,8 +111,9 @@ def test_a_slow_link_takes_many_messages_at_once_and_late_ones_say_so(
     assert [batch.chunks[0].behind for batch in topic.batches[-2:]] == [True, False]
 
 
-def test_the_probe_leaves_a_broker_that_does_not_answer(link, kafka, prefix):
+def test_the_probe_leaves_a_broker_that_does_not_answer(link, kafka, prefix, monkeypatch):
     """Connections that exist hang, as to a frozen broker, and new ones work, as to its heir."""
+    monkeypatch.setattr("rankwatch.streams.agents.kafka._RECONNECT_S", 3)
     settings = Settings(kafka=kafka.address, prefix=prefix, partitions=1)
     ensure_topics(settings)
     tp = TopicPartition(settings.events_topic, 0)
