@@ -316,10 +316,10 @@ class Publisher:
             futures.append(producer.send(self._settings.events_topic, key=key, value=value))
         for (ticket, message), future in zip(messages, futures, strict=True):
             future.get(timeout=_TIMEOUT_MS / 1000)
+            if self._away:  # Said first: whoever waits for this message may exit once it is out.
+                self._away, self._refusal = False, ""
+                log.info("Kafka is back; publishing again")
             with self._changed:
                 del self._queue[ticket]
                 self._queued_bytes -= message.cost
                 self._changed.notify_all()
-        if self._away:
-            self._away, self._refusal = False, ""
-            log.info("Kafka is back; publishing again")
