@@ -2,6 +2,7 @@
 
 import msgspec
 
+from rankwatch.columns import OTHER, Columns
 from rankwatch.events import Count, Event, Meta
 
 UNKNOWN_HOST = "unknown"
@@ -25,6 +26,19 @@ class Chunk(msgspec.Struct, omit_defaults=True):
     """The file holds more than has been read."""
     age_ns: Count = 0
     """How long ago the file was last written."""
+    columns: Columns | None = None
+    """On the wire, a long chunk's begins and ends. `events` then holds only the rest."""
+
+    def __post_init__(self) -> None:
+        if (columns := self.columns) and not (
+            columns.order.count(OTHER) == len(self.events) == len(columns.order) - columns.rows
+        ):
+            raise ValueError("a chunk's events do not fit the order of its columns")
+
+    @property
+    def end(self) -> int:
+        """The position after its last event."""
+        return self.first + len(self.columns.order if self.columns else self.events)
 
 
 class Skips(msgspec.Struct):

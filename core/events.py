@@ -12,8 +12,10 @@ from rankwatch.ranks import RankItem, count
 
 TRACE_VERSION = 1
 
-Int64 = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+LARGEST_NUMBER = 2**62
+
+Int64 = Annotated[int, msgspec.Meta(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_NUMBER)]
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_WORLD)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD)]
 Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]

@@ -15,6 +15,7 @@ import zstandard
 from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk
+from rankwatch.columns import in_columns, suit_columns
 from rankwatch.errors import FormatError, TooNewError
 from rankwatch.events import Begin, End, Event, Heartbeat, Off
 from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_UNPACKED_MESSAGE_BYTES
@@ -31,6 +32,8 @@ _CACHED_BYTES = 64 << 10
 """A message up to this size, unpacked, makes objects that still fit the CPU's cache."""
 _CHUNK_EVENTS = 384
 """A worker decodes a large message chunk by chunk. This many events fit its CPU's cache."""
+_COLUMN_EVENTS = 8192
+"""The same for events in columns."""
 _KEPT_CHARS = 16 * MAX_NAME_CHARS
 
 
@@ -109,7 +112,7 @@ class _BatchCodec(Codec[Batch]):
             raise self._damaged(error) from None
 
 
-BATCHES = _BatchCodec("events message", b"E", 1, Batch, MAX_UNPACKED_MESSAGE_BYTES)
+BATCHES = _BatchCodec("events message", b"E", 2, Batch, MAX_UNPACKED_MESSAGE_BYTES)
 WINDOWS: Codec[Windows | Pulse] = Codec(
     "windows message", b"W", 1, Windows | Pulse, MAX_UNPACKED_MESSAGE_BYTES
 )
@@ -126,8 +129,19 @@ def frames(message: Batch | Windows) -> Iterator[bytes | None]:
     """
     if isinstance(message, Windows):
         return _split(message, WINDOWS.encode, _smaller_windows)
-    chunks = [piece for chunk in message.chunks for piece in _cut(chunk, _CHUNK_EVENTS)]
-    return _split(replace(message, chunks=chunks), BATCHES.encode, _smaller_batches)
+    return _split(message, _encode_batch, _smaller_batches)
+
+
+def _encode_batch(batch: Batch) -> bytes:
+    chunks = []
+    for chunk in batch.chunks:
+        if not suit_columns(chunk.events):
+            chunks += _cut(chunk, _CHUNK_EVENTS)
+            continue
+        for piece in _cut(chunk, _COLUMN_EVENTS):
+            columns, others = in_columns(piece.events)
+            chunks.append(replace(piece, events=others, columns=columns))
+    return BATCHES.encode(replace(batch, chunks=chunks))
 
 
 def _split(

@@ -6,12 +6,11 @@ import msgspec
 
 from rankwatch.batches import Batch, Chunk, Origin, Skips
 from rankwatch.limits import (
-    MAX_FILES,
     MAX_HOSTS,
     MAX_PROCESSES_PER_HOST,
     MAX_UNPACKED_SNAPSHOT_BYTES,
 )
-from rankwatch.streams.join.clock_steps import ClockSteps
+from rankwatch.streams.join.followed import Followed
 from rankwatch.streams.join.group_budget import GroupBudget
 from rankwatch.streams.join.state import ProcessState
 from rankwatch.streams.join.window import take_window
@@ -27,55 +26,8 @@ _FORGET_EXITED_NS = 600 * SECOND
 _MARKS_PER_WINDOW = 128
 
 
-class _Followed(msgspec.Struct, gc=False):
-    """A process, and how far its producers have read."""
-
-    process: ProcessState
-    files: dict[str, int] = {}
-    """How many events of each file have been applied."""
-    now_ns: int = 0
-    behind: bool = False
-    age_ns: int = 0
-    heard_ns: int = 0
-    origin: Origin | None = None
-    goodbye: bool = False
-    shared: bool = False
-    """Producers with different nodes or pods sent its events, so none of those is trusted."""
-    groups_sent: int = 0
-    groups_sent_ns: int = 0
-    missed_the_start: bool = False
-    """We took it up in mid-run, as after a loss of state, and have yet to learn what is open."""
-    clock: ClockSteps = msgspec.field(default_factory=ClockSteps)
-
-    def apply(self, chunk: Chunk, now_ns: int) -> None:
-        process = self.process
-        applied = self.files.get(chunk.file, 0)
-        if chunk.standing:
-            process.restore(chunk.standing)
-        if chunk.first + len(chunk.events) < applied:
-            return  # A second tailer, or a restarted one, is catching up.
-        process.lost += max(chunk.first - applied, 0)
-        events = chunk.events[applied - chunk.first :] if applied > chunk.first else chunk.events
-        if events and process.facts.heartbeat_ns:
-            watched = not (self.behind or chunk.first > applied)
-            gap_ns = self.now_ns - process.last_ns + now_ns - self.heard_ns if watched else None
-            self.clock.correct(events, process.last_ns, process.facts.heartbeat_ns, gap_ns)
-        process.feed(events)
-        self.missed_the_start |= not self.files and chunk.first > 0
-        if self.missed_the_start and chunk.standing and (beat := process.facts.heartbeat):
-            # The producer has listed all that is open, so the begins that we missed have ended.
-            process.last_id = max(process.last_id, beat.id or 0)
-            self.missed_the_start = False
-        self.files.pop(chunk.file, None)
-        self.files[chunk.file] = chunk.first + len(chunk.events)
-        if len(self.files) > MAX_FILES:
-            del self.files[next(iter(self.files))]
-        self.now_ns = max(self.now_ns, process.last_ns + chunk.idle_ns)
-        self.behind, self.age_ns = chunk.behind, chunk.age_ns
-
-
 class _Host(msgspec.Struct):
-    processes: dict[str, _Followed] = {}
+    processes: dict[str, Followed] = {}
     unsent: dict[str, None] = {}
     """The processes heard of since the last window."""
     skips: dict[str, Skips] = {}
@@ -178,10 +130,10 @@ class Joiner:
                 self._budget.charge(job, followed.process)
 
     @staticmethod
-    def _follow(host: _Host, chunk: Chunk) -> _Followed:
+    def _follow(host: _Host, chunk: Chunk) -> Followed:
         if len(host.processes) >= MAX_PROCESSES_PER_HOST:
             raise OverflowError(f"more than {MAX_PROCESSES_PER_HOST} processes on one host")
-        followed = host.processes[chunk.meta.process] = _Followed(ProcessState.start(chunk.meta))
+        followed = host.processes[chunk.meta.process] = Followed(ProcessState.start(chunk.meta))
         return followed
 
     def _emit(self, key: tuple[str, str], now_ns: int) -> list[Windows]:

@@ -72,9 +72,11 @@ class LaneState:
         """Add a collective to `recent`."""
         model = self.model
         if call.bytes != model.bytes or call.name != model.name or call.dtype != model.dtype:
-            self.model = call
-            self.model_code = self.codes.setdefault(_signature(call), len(self.codes))
+            self.model, self.model_code = call, self.code(call)
         self.recent.append(self.model_code)
+
+    def code(self, call: Begin) -> int:
+        return self.codes.setdefault(_signature(call), len(self.codes))
 
     def report(self, group: Declared | None) -> Lane:
         """The lane for a window. Finished calls are reported once."""
@@ -100,6 +102,10 @@ class LaneState:
             [*self.codes],
             seat,
         )
+
+
+def lane_key(call: Begin) -> LaneKey:
+    return call.group or "" if call.cat == "coll" else (call.name, call.peer or 0, call.group)
 
 
 def _signature(call: Begin) -> Signature:

@@ -1,16 +1,22 @@
 """Splits a process's time into steps, and each step into own time and waiting."""
 
-from collections.abc import Iterable, Sized
+from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import msgspec
+import numpy as np
 
+from rankwatch.events import Begin
+from rankwatch.streams.arrays import Ints
 from rankwatch.streams.join.lanes import LaneState
 from rankwatch.windows import Mark
 
 _MAX_PENDING = 256
-_MAX_OVERLAPS = 1024
+_FEW_OVERLAPS, _MAX_OVERLAPS = 16, 1024
 _CALLS_PER_TOLERATED_LOSS = 8
+_END = itemgetter(1)
 
 
 class Boundary(msgspec.Struct, gc=False):
@@ -45,12 +51,17 @@ class Marker:
     pending: list[Boundary] = field(default_factory=list)
     unsent: list[Mark] = field(default_factory=list)
     count: int = 0
+    settled_ns: int = 0
+    """No call counts as waiting before this time, at which the oldest open call had yet to begin."""
 
-    def waited(self, start: int, end: int, wait_ns: int, others_open: Sized) -> None:
-        """Count the `wait_ns` from `start` to `end` as waiting, unless counted already."""
+    def waited(self, start: int, end: int, wait_ns: int, oldest: Begin | None) -> None:
+        """Count the `wait_ns` from `start` to `end` as waiting, unless counted already.
+
+        `oldest` is the oldest call that is still open.
+        """
         own_ns = start - self.busy_until
         if own_ns < 0:
-            start, end = self._merge(start, end)
+            start, end = self._merge(start), max(end, self.busy_until)
             wait_ns = end - start
         elif own_ns > self.longest_own_ns:
             self.longest_own_ns = own_ns
@@ -58,20 +69,63 @@ class Marker:
         if wait_ns > self.longest_wait_ns:
             self.longest_wait_ns = wait_ns
         self.busy_until = end
-        if others_open and len(self.overlaps) < _MAX_OVERLAPS:
+        if oldest is None or oldest.ts >= end:
+            self.settled_ns = end
+            if self.overlaps:
+                self.overlaps.clear()
+        else:
             self.overlaps.append((start, end))
-        elif self.overlaps:
-            self.overlaps.clear()
+            if oldest.ts > self.settled_ns:
+                self.settled_ns = oldest.ts
 
-    def _merge(self, start: int, end: int) -> tuple[int, int]:
-        if not self.overlaps:
-            return self.busy_until, max(end, self.busy_until)
-        start = max(start, self.start_ns)
+    def waited_all(self, starts: Ints, ends: Ints, oldest_ns: Ints) -> None:
+        """`waited` for many calls, each with the time at which the oldest open call began."""
+        busy = np.maximum.accumulate(np.concatenate(([self.busy_until], ends)))
+        before, ends = busy[:-1], busy[1:]
+        own = starts - before
+        self.longest_own_ns = max(self.longest_own_ns, int(own.max()))
+        settled = np.minimum(oldest_ns, ends)
+        if own.min() < 0:  # Calls overlap: make each run of them one stretch.
+            earliest = np.maximum.accumulate(np.concatenate(([self._earliest_ns], settled[:-1])))
+            reach = np.minimum.accumulate(np.maximum(starts, earliest)[::-1])[::-1]
+            firsts = np.concatenate(([0], (reach[1:] >= before[1:]).nonzero()[0] + 1))
+            starts, ends = reach[firsts], ends[np.append(firsts[1:] - 1, -1)]
+            starts[0] = self._merge(int(starts[0]))
+        waits = ends - starts
+        self.wait_ns += int(waits.sum())
+        self.longest_wait_ns = max(self.longest_wait_ns, int(waits.max()))
+        self.busy_until = int(ends[-1])
+        self.settled_ns = max(self.settled_ns, int(settled.max()))
+        kept = ends.searchsorted(self.settled_ns, "right")
+        self.overlaps += zip(starts[kept:].tolist(), ends[kept:].tolist(), strict=True)
+        self._drop_settled()
+
+    def trim(self) -> None:
+        """Call it after each chunk, to bound `overlaps`."""
+        if len(self.overlaps) > _FEW_OVERLAPS:
+            self._drop_settled()
+        if len(self.overlaps) > _MAX_OVERLAPS:
+            self.settled_ns = self.overlaps[-_MAX_OVERLAPS - 1][1]
+            del self.overlaps[:-_MAX_OVERLAPS]
+
+    def _drop_settled(self) -> None:
+        del self.overlaps[: bisect_right(self.overlaps, self.settled_ns, key=_END)]
+
+    def _merge(self, start: int) -> int:
+        """Take back the stretches that a call from `start` reaches. Returns where all begin."""
+        start = max(start, self._earliest_ns)
         while self.overlaps and self.overlaps[-1][1] > start:
             earlier_start, earlier_end = self.overlaps.pop()
             self.wait_ns -= earlier_end - earlier_start
             start = min(start, earlier_start)
-        return start, max(end, self.busy_until)
+        return start
+
+    @property
+    def _earliest_ns(self) -> int:
+        return max(self.start_ns, self.settled_ns) if self.overlaps else self.busy_until
+
+    def first_p2p(self, lane: LaneState) -> None:
+        self.saw_p2p, self.upstream = True, lane.peer if lane.op == "recv" else None
 
     def end_step(self, index: int, ts: int, fence: int) -> None:
         self.pending.append(Boundary(index, ts, fence, self.data_ns, self.excused))

@@ -11,10 +11,13 @@ from rankwatch.units import SECOND
 
 _MAX_PAIRS = 4096
 _LONGEST_STEP_NS = 120 * SECOND
+ANCHOR_EXPIRES_NS = 2 * _LONGEST_STEP_NS
 _PERIODS_KEPT = 256
+_TOLERANCE = 8
 
-_Call = tuple[int, str, int | None]
-_Pair = tuple[_Call, _Call]
+Call = tuple[int, str, int | None]
+"""The index of its lane, its name and its size."""
+_Pair = tuple[Call, Call]
 _spelled = lru_cache(maxsize=_MAX_PAIRS)(repr)
 
 
@@ -26,11 +29,15 @@ class _Recurrence:
     distance: int = 0
     length: int = 0
 
+    def recur(self, seq: int, position: int, ts: int) -> None:
+        self.distance, self.length = seq - self.seq, position - self.position
+        self.seq, self.position, self.ts = seq, position, ts
+
 
 @dataclass(slots=True)
 class Pattern:
     pairs: dict[_Pair, _Recurrence] = field(default_factory=dict)
-    previous: _Call = (-1, "", None)
+    previous: Call = (-1, "", None)
     position: int = 0
     anchor: _Pair | None = None
     distance: int = 1
@@ -41,6 +48,11 @@ class Pattern:
     periods: list[int] = field(default_factory=list)
     broken_at: int = 0
     """The position at which the anchor last came after an unusual number of calls."""
+
+    @property
+    def shortest_rival(self) -> int:
+        """A pair that recurs after fewer calls cannot replace an anchor that has not expired."""
+        return self.length - self.length // _TOLERANCE
 
     def observe(self, lane: int, name: str, size: int | None, seq: int, ts: int) -> int | None:
         """Note a call. If it ends a repeat, return that repeat's number."""
@@ -78,11 +90,10 @@ class Pattern:
         ):
             self.anchor, self.distance, self.length = pair, distance, length
             self.anchor_ts, self.periods = last.ts, []
-        last.seq, last.position, last.ts = seq, self.position, ts
-        last.distance, last.length = distance, length
+        last.recur(seq, self.position, ts)
 
     def _is_better(self, pair: _Pair, length: int, period_ns: int, ts: int) -> bool:
-        if self.anchor is None or ts - self.anchor_ts > 2 * _LONGEST_STEP_NS:
+        if self.anchor is None or ts - self.anchor_ts > ANCHOR_EXPIRES_NS:
             return True
         if _alike(length, self.length):
             # Any fixed order will do. It makes ranks agree that lost different records.
@@ -102,4 +113,4 @@ class Pattern:
 
 def _alike(length: int, other: int) -> bool:
     """Equal, but for a lost record or an occasional extra call."""
-    return abs(length - other) * 8 <= other
+    return abs(length - other) * _TOLERANCE <= other

@@ -1,4 +1,7 @@
-"""The join's state of one process. Every event passes through here, so it is built for speed."""
+"""The join's state of one process, and how each event changes it.
+
+Long runs of ordinary calls have the same effect through `stretch.py`, on arrays.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,7 +20,6 @@ from rankwatch.events import (
 )
 from rankwatch.limits import MAX_GROUPS, MAX_LANES, MAX_OPEN_SPANS, MAX_OPERATIONS
 from rankwatch.pairing import open_span
-from rankwatch.streams.join.blocking import take_blocking_calls
 from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import FEW_ITEMS, Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
@@ -87,15 +89,8 @@ class ProcessState:
     def start(cls, meta: Meta) -> "ProcessState":
         return cls(meta, Marker(meta.ts, meta.ts), meta.ts, meta.ts, enqueues=meta.enqueues)
 
-    def feed(self, events: Iterable[Event]) -> None:
-        """Apply events in order."""
-        # Enqueued calls overlap, and a pattern must see every call.
-        if self.pattern is None and not self.enqueues:
-            events = take_blocking_calls(self, iter(events))
-        self.apply(events)
-
     def apply(self, events: Iterable[Event]) -> None:
-        """Apply events in order, without the short cut for blocking calls.
+        """Apply events in order.
 
         Nine in ten events begin or end a call in the ordinary way, and are handled here with few
         function calls: those would be a third of the cost.
@@ -134,10 +129,9 @@ class ProcessState:
                 if event.id > self.last_done_id:
                     self.last_done_id = event.id
                 marker = self.marker
-                marker.waited(start, end, took_ns, calls)
+                marker.waited(start, end, took_ns, self._oldest_call() if calls else None)
                 if lane.peer is not None and not marker.saw_p2p:
-                    marker.saw_p2p = True
-                    marker.upstream = lane.peer if lane.op == "recv" else None
+                    marker.first_p2p(lane)
                 if marker.pending:
                     self._close_marks(event.id)
             elif type(event) is Begin:
@@ -190,6 +184,11 @@ class ProcessState:
         self.apply(
             event for event in standing if type(event) is not Begin or event.id > self.last_id
         )
+
+    def _oldest_call(self) -> Begin | None:
+        for begin, _ in self.calls.values():
+            return begin
+        return None
 
     def _is_new(self, span_id: int) -> bool:
         """Whether a begin out of sequence is a new span, rather than a repeated line."""
@@ -302,7 +301,7 @@ class ProcessState:
             elif begin.name in EXCUSED_PHASES:
                 self.marker.excused = True
         elif begin.cat == "opaque":
-            self.marker.waited(event.ts - took_ns, event.ts, took_ns, self.calls)
+            self.marker.waited(event.ts - took_ns, event.ts, took_ns, self._oldest_call())
             self.last_done_id = max(self.last_done_id, event.id)
             self._close_marks(event.id)
         elif begin.cat == "net" and begin.name in self.operations:

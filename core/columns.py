@@ -1,0 +1,96 @@
+"""A chunk's begins and ends as columns of numbers, which the join takes without an object for each.
+
+Producers write them with the standard library alone. `streams/join/calls.py` reads them.
+"""
+
+import struct
+from operator import sub
+
+import msgspec
+
+from rankwatch.events import Begin, End, Event
+
+OTHER, BEGIN, END = range(3)
+BEGIN_FIELDS = ("kind", "ts", "id", "seq")
+END_FIELDS = ("ts", "id", "dur_ns")
+NO_DURATION = -1
+NUMBER_BYTES = 8
+FEWEST_EVENTS = 128
+"""Fewer are joined faster one by one."""
+
+_MOST_SPANS = 3
+"""Of steps, phases and the like among `FEWEST_EVENTS` events. Each interrupts the array join."""
+_CALLS = frozenset({"coll", "p2p"})
+
+
+class Columns(msgspec.Struct):
+    """`begins` and `ends` are tables of 64-bit numbers, one field after the other.
+
+    Each number is the difference from the one in the row before, and a field is stored as eight
+    planes: the lowest byte of every row, then the next. Most planes then compress to nothing.
+    """
+
+    order: bytes
+    """`BEGIN`, `END` or `OTHER` for each event. The others are in the chunk's `events`."""
+    kinds: list[Begin]
+    """One call of each kind. The others differ from it only in `ts`, `id` and `seq`."""
+    begins: bytes
+    """The begins of collectives, sends and receives."""
+    ends: bytes
+    """All ends without an error. Only the join knows which span each one closes."""
+
+    def __post_init__(self) -> None:
+        for table, code, fields in ((self.begins, BEGIN, BEGIN_FIELDS), (self.ends, END, END_FIELDS)):
+            if len(table) != self.order.count(code) * len(fields) * NUMBER_BYTES:
+                raise ValueError("a table of columns does not fit their order")
+        if any(kind.cat not in _CALLS for kind in self.kinds):
+            raise ValueError("columns hold a begin that is no call")
+
+    @property
+    def rows(self) -> int:
+        numbers = len(self.begins) // len(BEGIN_FIELDS) + len(self.ends) // len(END_FIELDS)
+        return numbers // NUMBER_BYTES
+
+
+def suit_columns(events: list[Event]) -> bool:
+    """Whether the events are many, and mostly calls, to judge by the first of them."""
+    if len(events) < FEWEST_EVENTS:
+        return False
+    spans = [e for e in events[:FEWEST_EVENTS] if type(e) is Begin and e.seq is None]
+    return len(spans) <= _MOST_SPANS
+
+
+def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
+    """The columns, and the events that have no place in them."""
+    order = bytearray()
+    numbers: dict[tuple[object, ...], int] = {}
+    kinds: list[Begin] = []
+    begins: list[int] = []
+    ends: list[int] = []
+    others = []
+    for event in events:
+        if type(event) is End:
+            if event.error is None:
+                order.append(END)
+                ends += event.ts, event.id, NO_DURATION if event.dur_ns is None else event.dur_ns
+                continue
+        elif type(event) is Begin and event.seq is not None and event.step is None:
+            key = event.cat, event.name, event.group, event.peer, event.bytes, event.dtype
+            kind = numbers.get(key)
+            if kind is None and event.cat in _CALLS:
+                kind = numbers[key] = len(kinds)
+                kinds.append(event)
+            if kind is not None:
+                order.append(BEGIN)
+                begins += kind, event.ts, event.id, event.seq
+                continue
+        order.append(OTHER)
+        others.append(event)
+    tables = _packed(begins, len(BEGIN_FIELDS)), _packed(ends, len(END_FIELDS))
+    return Columns(bytes(order), kinds, *tables), others
+
+
+def _packed(rows: list[int], fields: int) -> bytes:
+    data = struct.pack(f"<{len(rows)}q", *rows[:fields], *map(sub, rows[fields:], rows))
+    width = fields * NUMBER_BYTES
+    return b"".join([data[plane::width] for plane in range(width)])

@@ -1,0 +1,184 @@
+"""The join on arrays, held equal to a plain one on every fault of the simulator."""
+
+import random
+from functools import cache
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from lab.dense_job import write_job
+from lab.sim import FAULTS, draw_case
+from rankwatch import columns
+from rankwatch.batches import Batch, Chunk
+from rankwatch.errors import FormatError
+from rankwatch.events import Begin, End, Event, Meta
+from rankwatch.streams.join import stretch
+from rankwatch.streams.join.calls import Calls
+from rankwatch.streams.join.joiner import Joiner
+from rankwatch.wire import BATCHES, frames
+from tests.streams.reference_join import ReferenceJoin
+
+MOST_EVENTS = 1200
+
+
+@pytest.fixture
+def on_arrays(monkeypatch):
+    """Sends even the simulator's short steps to the arrays, and counts the events joined there."""
+    monkeypatch.setattr(columns, "FEWEST_EVENTS", 4)
+    monkeypatch.setattr(columns, "_MOST_SPANS", 4)
+    monkeypatch.setattr(stretch, "FEWEST_EVENTS", 4)
+    monkeypatch.setattr(stretch, "_worth_it", lambda process: 2)
+    return counting(monkeypatch)
+
+
+def counting(monkeypatch):
+    counts, join = [], stretch._Stretch.join
+
+    def counted(self):
+        reached = join(self)
+        counts.append(reached - self._start)
+        return reached
+
+    monkeypatch.setattr(stretch._Stretch, "join", counted)
+    return counts
+
+
+@cache
+def simulated(fault):
+    run = draw_case(fault, f"join {fault}", {8: 3, 16: 1})
+    trace = random.Random(str(fault)).choice(run.traces)
+    meta, *events = (event for _, event in trace.lines(run.end))
+    return meta, events[:MOST_EVENTS]
+
+
+def recut(meta, events, dice, most=300, lose=0.0):
+    """Chunks of any length, which overlap as after a producer's retry."""
+    start = 0
+    while start < len(events):
+        first = max(start - dice.choice((0, 0, 0, dice.randrange(most))), 0)
+        start += dice.randrange(1, most)
+        if dice.random() >= lose:
+            yield Chunk(meta, "file", first, events[first:start], behind=True)
+
+
+def array_join(chunks):
+    joiner = Joiner()
+    for chunk in chunks:
+        for frame in frames(Batch("job", "host", [chunk])):
+            early = joiner.apply(BATCHES.decode(frame), 0)
+        yield from (m.windows[0] for m in early + joiner.flush(0, force=True))
+
+
+def one_by_one(chunks):
+    joiner = Joiner()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stretch, "suit_columns", lambda events: False)
+        for chunk in chunks:
+            early = joiner.apply(BATCHES.decode(BATCHES.encode(Batch("job", "host", [chunk]))), 0)
+            yield from (m.windows[0] for m in early + joiner.flush(0, force=True))
+
+
+def spelled(windows):
+    """Signatures may be numbered in any order."""
+    windows = list(windows)
+    for lane in (lane for window in windows for lane in window.lanes):
+        lane.calls, lane.signatures = [], [lane.signatures[code] for code in lane.calls]
+    return windows
+
+
+def lose_and_repeat(events, dice, times):
+    events = list(events)
+    for _ in range(times):
+        at = dice.randrange(len(events))
+        if dice.random() < 0.5:
+            del events[at]
+        else:
+            events.insert(at + dice.randrange(1, 4), events[at])
+    return events
+
+
+def garble(events, dice, times):
+    for _ in range(times):
+        at = dice.randrange(len(events))
+        event, change = events[at], dice.randrange(4)
+        if change == 0:
+            events.insert(at + dice.randrange(4), events.pop(at))
+        elif change == 1:
+            events[at] = replace(event, ts=event.ts + dice.randrange(-(10**9), 10**9))
+        elif type(event) is End:
+            odd = [{"error": "timeout"}, {"dur_ns": 10**9}, {"dur_ns": 2**62}, {"id": event.id + 40}]
+            events[at] = replace(event, **dice.choice(odd))
+        elif type(event) is Begin:
+            odd = [{"seq": 3}, {"seq": None}, {"name": "x"}, {"bytes": 1}, {"cat": "opaque"}]
+            events[at] = replace(event, **dice.choice(odd))
+    return events
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("damaged", [False, True], ids=["whole", "lost and repeated"])
+def test_it_equals_the_reference(fault, damaged, on_arrays):
+    dice = random.Random(f"{fault} {damaged}")
+    meta, events = simulated(fault)
+    events = lose_and_repeat(events, dice, len(events) // 100 * damaged)
+    windows, reference = list(array_join(recut(meta, events, dice))), ReferenceJoin(events)
+
+    assert windows[-1].operations == reference.operations()
+    lanes = {(lane.op, lane.name or None, lane.peer): lane for lane in windows[-1].lanes}
+    assert {key: (lane.entered, lane.done) for key, lane in lanes.items()} == reference.lanes()
+    signatures = {
+        (lane.name, seq): lane.signatures[code]
+        for window in windows
+        for lane in window.lanes
+        for seq, code in enumerate(lane.calls, lane.entered - len(lane.calls))
+    }
+    assert signatures.items() <= reference.signatures().items()
+    if not windows[-1].lost and not damaged:
+        assert signatures == reference.signatures()
+        for mark in (mark for window in windows for mark in window.marks):
+            assert mark.wait_ns == reference.waiting_ns(mark.end_ns - mark.wall_ns, mark.end_ns)
+    assert sum(on_arrays) > 0 or len(events) < 100
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_window_is_that_of_a_join_event_by_event(fault, on_arrays):
+    dice = random.Random(str(fault))
+    meta, events = simulated(fault)
+    events = garble(lose_and_repeat(events, dice, dice.randrange(8)), dice, dice.randrange(16))
+    chunks = list(recut(meta, events, dice, lose=0.05))
+    assert spelled(array_join(chunks)) == spelled(one_by_one(chunks))
+
+
+@pytest.mark.parametrize("step_spans", [True, False])
+@pytest.mark.parametrize("enqueued", [True, False])
+def test_most_of_a_dense_job_is_joined_on_arrays(tmp_path, monkeypatch, step_spans, enqueued):
+    write_job(tmp_path, 8, 24, 500, 10**18)
+    meta, *events = msgspec.json.Decoder(Event).decode_lines((tmp_path / "rank3.jsonl").read_bytes())
+    for event in events:
+        if type(event) is Begin and event.cat == "step" and not step_spans:
+            event.cat = "call"
+        elif type(event) is End and not enqueued:
+            event.dur_ns = None
+    chunks = list(recut(meta, events, random.Random(1), most=4000))
+    joined = counting(monkeypatch)
+
+    windows = spelled(array_join(chunks))
+
+    assert sum(joined) > 0.7 * len(events)
+    assert windows == spelled(one_by_one(chunks))
+
+
+def test_columns_give_their_events_back():
+    _, events = simulated("gpu_stuck")
+    calls = Calls(*columns.in_columns(events))
+    assert calls.events(0, len(events)) == events
+    assert calls.events(37, 411) == events[37:411]
+
+
+@pytest.mark.parametrize("odd", [{"ts": -1}, {"id": 2**62 + 1}, {"seq": -7}])
+def test_a_number_that_no_event_could_hold_is_refused(odd):
+    events = [Begin(n, n, "coll", "all_reduce", "world", n) for n in range(200)]
+    events[150] = replace(events[150], **odd)
+    (frame,) = frames(Batch("job", "host", [Chunk(Meta(0, 1), "file", 0, events)]))
+    with pytest.raises(FormatError, match="out of range"):
+        Joiner().apply(BATCHES.decode(frame), 0)
