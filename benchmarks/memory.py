@@ -21,7 +21,7 @@ from benchmarks.harness import (
     in_new_process,
     peak_mb,
 )
-from benchmarks.large_job import CULPRIT, PER_NODE, LargeJob, Plan
+from lab.large_job import CULPRIT, PER_NODE, LargeJob, Plan
 from lab.cluster import Cluster
 from lab.processes import wait_until
 from rankwatch.batches import Batch

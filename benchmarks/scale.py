@@ -1,156 +1,122 @@
-"""The detect stage on one large job, which runs well, then has a straggler, and then hangs.
+"""The detect stage of a real worker on one very large job, from Kafka into Redis.
 
-It is driven in trace time as a worker drives it: a frame from each node every second, a tick and
-the reports that are due twice a second, and a snapshot every `snapshot_s` and after each change.
-A shorter run at a live pace, through Kafka and a real worker into Redis, adds what those cost.
+The job starts, runs well, has a straggler, and then hangs. Its windows are made beforehand by the
+join's own code, and published at a live pace.
 """
 
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 
+import redis
 from kafka import KafkaProducer
 
-from benchmarks.harness import Bench, Figure, WrongResult, cpu_s, in_new_process, peak_mb
-from benchmarks.large_job import CULPRIT, LargeJob, Plan
+from benchmarks.harness import Bench, Figure, WrongResult, cpu_s, peak_mb
 from lab.cluster import Cluster
+from lab.large_job import CULPRIT, LargeJob, Plan
 from lab.processes import wait_until
-from rankwatch.incidents import Incident
-from rankwatch.settings import Settings
-from rankwatch.streams.detect.judge import Judge, relax_collector
-from rankwatch.units import SECOND, to_ns
+from rankwatch.sinks.redis.layout import Keys
+from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import WINDOWS
 
-_START_NS = 1_800_000_000 * SECOND
-_SECONDS = 56
-_SLOW_STEPS = range(15, 35)
-_TICK_NS = SECOND // 2
+_SECONDS = 66
+_SLOW_STEPS = range(30, 46)
+_STARTED_S = 20
+"""By then the worker has met every rank, and caught up."""
+_TURNS = 4
 _NAMED_WITHIN_S = 10
-_LIVE_SECONDS = 26
-_LIVE_HANG_STEP = 10
-_SENDS_PER_SECOND = 8
+
+Second = list[list[bytes]]
 
 
-@dataclass
-class Run:
-    costs: dict[str, list[float]] = field(default_factory=dict)
-    """CPU time of each second of the job, by what the stage then held against it."""
-    events: int = 0
-    named_s: float = 0
-    snapshot_bytes: int = 0
-    peak_mb: float = 0
-
-    @property
-    def ns_per_event(self) -> float:
-        return sum(map(sum, self.costs.values())) / self.events * 1e9
+def _seconds(plan: Plan, shares: int, share: int) -> dict[int, Second]:
+    job, made = LargeJob(plan), {}
+    for second in range(1, plan.seconds):
+        now_ns = plan.start_ns + second * SECOND
+        if second % shares == share:
+            made[second] = job.frames(now_ns, _TURNS)
+        else:
+            job.windows(now_ns)
+    return made
 
 
-class _Stage:
-    def __init__(self) -> None:
-        self.incidents: dict[str, Incident] = {}
-        self.snapshot_bytes = 0
-        self._settings = Settings()
-        self._judge = Judge(self._settings.rules_for)
-        self._save_ns = 0
-
-    def advance(self, frames: list[bytes], now_ns: int) -> None:
-        judge = self._judge
-        for frame in frames:
-            judge.apply(WINDOWS.decode(frame), now_ns)
-        changes = judge.tick(now_ns)
-        judge.reports(now_ns, force=bool(changes))
-        for change in changes:
-            self.incidents.setdefault(change.incident.kind, change.incident)
-        if changes or now_ns >= self._save_ns:
-            self._save_ns = now_ns + to_ns(self._settings.snapshot_s)
-            self.snapshot_bytes = max(self.snapshot_bytes, len(judge.snapshot()))
+def prepare(ranks: int) -> tuple[list[Second], float]:
+    """Each second's frames, and how many seconds after the first of them the job hangs."""
+    plan = Plan(ranks, _SECONDS, time.time_ns(), 32, _SLOW_STEPS, _SLOW_STEPS.stop)
+    cores = len(os.sched_getaffinity(0))
+    made: dict[int, Second] = {}
+    with ProcessPoolExecutor(cores) as pool:
+        for some in pool.map(partial(_seconds, plan, cores), range(cores)):
+            made |= some
+    return [made[key] for key in sorted(made)], (LargeJob(plan).hung_ns - plan.start_ns) / SECOND - 1
 
 
-def detect(ranks: int) -> Run:
-    relax_collector()
-    job = LargeJob(Plan(ranks, _SECONDS, _START_NS, 32, _SLOW_STEPS, _SLOW_STEPS.stop))
-    stage, run = _Stage(), Run()
-    pulse = WINDOWS.encode(Pulse(list(range(8))))
-    for now_ns in range(_START_NS + SECOND, _START_NS + _SECONDS * SECOND, SECOND):
-        frames = [pulse, *map(WINDOWS.encode, job.windows(now_ns))]
-        began = time.process_time()
-        # Nodes are not in step, so each tick finds half of them a second out of date.
-        stage.advance(frames[::2], now_ns)
-        stage.advance(frames[1::2], now_ns + _TICK_NS)
-        phase = next(reversed(stage.incidents), "healthy")
-        run.costs.setdefault(phase, []).append(time.process_time() - began)
-    verdicts = {kind: incident.culprits for kind, incident in stage.incidents.items()}
-    if verdicts != {"straggler": [CULPRIT], "hang": [CULPRIT]} or job.hung_ns is None:
-        raise WrongResult(f"the detect stage misjudged {ranks:,} ranks: {verdicts}")
-    run.named_s = (stage.incidents["hang"].detected_ns - job.hung_ns) / SECOND
-    run.events, run.snapshot_bytes = job.events, stage.snapshot_bytes
-    run.peak_mb = peak_mb(os.getpid())
-    return run
-
-
-def _play(cluster: Cluster, seconds: list[list[bytes]]) -> list[float]:
-    """Publishes each second's frames in that second. Returns the worker's CPU time before each."""
+def _play(cluster: Cluster, seconds: list[Second], began: float) -> list[float]:
+    """Returns the worker's CPU time before each second."""
     settings, (worker,) = cluster.settings, cluster.workers
-    producer = KafkaProducer(bootstrap_servers=settings.kafka, batch_size=1 << 19, linger_ms=20)
-    readings = []
-    due = time.monotonic()
-    for frames in seconds:
+    producer = KafkaProducer(bootstrap_servers=settings.kafka, batch_size=1 << 20, linger_ms=5)
+    pulse, readings = WINDOWS.encode(Pulse(list(range(8)))), []
+    for number, turns in enumerate(seconds):
         readings.append(cpu_s(worker.pid))
-        for turn in range(_SENDS_PER_SECOND):
-            for frame in frames[turn::_SENDS_PER_SECOND]:
+        for turn, frames in enumerate(turns, 1):
+            for frame in [*frames, pulse]:
                 producer.send(settings.windows_topic, frame, partition=0)
-            due += 1 / _SENDS_PER_SECOND
-            time.sleep(max(due - time.monotonic(), 0))
+            time.sleep(max(began + number + turn / _TURNS - time.monotonic(), 0))
     producer.close()
     return readings
 
 
-def _in_a_worker(cluster: Cluster, ranks: int) -> Iterator[Figure]:
-    start_ns = time.time_ns()
-    job = LargeJob(Plan(ranks, _LIVE_SECONDS, start_ns, hang_step=_LIVE_HANG_STEP))
-    times = range(start_ns + SECOND, start_ns + _LIVE_SECONDS * SECOND, SECOND)
-    seconds = [[*map(WINDOWS.encode, job.windows(now_ns))] for now_ns in times]
+def _alerted_at(cluster: Cluster) -> float:
+    """When the hang is in the outbox, from which the notifiers send it."""
+    client, outbox = redis.from_url(cluster.settings.redis), Keys(cluster.settings).outbox
+    seen = "0"
+
+    def has_hang() -> bool:
+        nonlocal seen
+        for _, entries in client.xread({outbox: seen}, block=1000):
+            seen = entries[-1][0]
+            if any(b'"kind":"hang"' in value for _, entry in entries for value in entry.values()):
+                return True
+        return False
+
+    wait_until(has_hang, _SECONDS + 120, "the hang")
+    return time.monotonic()
+
+
+def run(cluster: Cluster, ranks: int, seconds: list[Second], hung_s: float) -> Iterator[Figure]:
     cluster.start_workers(1)
-    began_ns = time.time_ns() - SECOND
-    readings = _play(cluster, seconds)
-    hang, *others = wait_until(lambda: (now := cluster.job()) and now.incidents, 60, "the hang")
-    if others or (hang.kind, hang.culprits) != ("hang", [CULPRIT]) or job.hung_ns is None:
-        raise WrongResult(f"the worker misjudged {ranks:,} ranks: {[hang, *others]}"[:400])
-    named_s = ((hang.detected_ns - began_ns) - (job.hung_ns - start_ns)) / SECOND
+    with ThreadPoolExecutor(1) as pool:
+        began, alerted = time.monotonic(), pool.submit(_alerted_at, cluster)
+        readings = _play(cluster, seconds, began)
+        named_s = alerted.result() - began - hung_s
+
+    def verdicts() -> dict[str, list[int]] | None:
+        found = {i.kind: i.culprits for i in job.incidents} if (job := cluster.job()) else {}
+        return found if "hang" in found else None
+
+    if (found := wait_until(verdicts, 60, "the report")) != {"straggler": [CULPRIT], "hang": [CULPRIT]}:
+        raise WrongResult(f"the worker misjudged {ranks:,} ranks: {found}"[:400])
     name = f"detect in a `worker`, {ranks:,} ranks"
-    # A worker that falls behind uses a whole core and no more, so this limit is below 1.
-    for phase, span in (("healthy", readings[2:_LIVE_HANG_STEP]), ("hang", readings[-8:])):
+    phases = {
+        "healthy": readings[_STARTED_S : _SLOW_STEPS.start + 1],
+        "with a straggler": readings[_SLOW_STEPS.start : int(hung_s) + 1],
+        "in a hang": readings[int(hung_s) :],
+    }
+    for phase, span in phases.items():
+        # A worker that falls behind uses a whole core and no more, so the limit is below 1.
         cores = (span[-1] - span[0]) / (len(span) - 1)
-        if named_s <= _NAMED_WITHIN_S:
-            yield Figure(
-                f"{name}: {phase}", cores, "cores", 0.95, "with Faust and Redis; 1 would be behind"
-            )
-        else:
-            yield Figure(f"{name}: {phase}", None, "", None, f"fell behind, on {cores:.2f} cores")
-    yield Figure(f"{name}: resident", peak_mb(cluster.workers[0].pid), "MB", 2000)
-    yield Figure(f"{name}: hung rank named after", named_s, "s", _NAMED_WITHIN_S, "wall clock")
+        yield Figure(f"{name}: {phase}", cores, "cores", 0.95, f"over {len(span) - 1} s")
+    sent = sum(len(frame) for turns in seconds for frames in turns for frame in frames)
+    traffic = f"its windows take {sent / ranks / len(seconds):.0f} bytes a rank a second in Kafka"
+    yield Figure(f"{name}: resident", peak_mb(cluster.workers[0].pid), "MB", 2000, traffic)
+    detail = "from the stall until the alert is queued in Redis"
+    yield Figure(f"{name}: hung rank named after", named_s, "s", _NAMED_WITHIN_S, detail)
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
-    few, many = bench.sizes.ranks
-    small, large = in_new_process(detect, few), in_new_process(detect, many)
-    name = f"detect, {many:,} ranks"
-    for phase, costs in large.costs.items():
-        detail = f"mean of {len(costs)} s; the worst took {max(costs):.2f} CPU s"
-        yield Figure(f"{name}: {phase}", sum(costs) / len(costs), "cores", 1, detail)
-    snapshot = f"largest snapshot {large.snapshot_bytes / 1e6:.1f} MB"
-    yield Figure(f"{name}: resident", large.peak_mb, "MB", 2000, snapshot)
-    yield Figure(
-        f"{name}: hung rank named after", large.named_s, "s", _NAMED_WITHIN_S, "trace time"
-    )
-    yield Figure(
-        f"detect: cost per event, {many:,} over {few:,} ranks",
-        large.ns_per_event / small.ns_per_event,
-        "x",
-        1.5,
-        f"{large.ns_per_event:.0f} over {small.ns_per_event:.0f} ns",
-    )
+    seconds, hung_s = prepare(bench.sizes.ranks)
     with bench.cluster() as cluster:
-        yield from _in_a_worker(cluster, many)
+        yield from run(cluster, bench.sizes.ranks, seconds, hung_s)

@@ -24,7 +24,7 @@ from benchmarks.harness import (
     growth,
     peak_mb,
 )
-from benchmarks.large_job import LargeJob, Plan
+from lab.large_job import LargeJob, Plan
 from benchmarks.tail import ship
 from lab.cluster import Cluster
 from lab.dense_job import NODE_RANKS, write_job

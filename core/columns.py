@@ -40,7 +40,10 @@ class Columns(msgspec.Struct):
     """All ends without an error. Only the join knows which span each one closes."""
 
     def __post_init__(self) -> None:
-        for table, code, fields in ((self.begins, BEGIN, BEGIN_FIELDS), (self.ends, END, END_FIELDS)):
+        for table, code, fields in (
+            (self.begins, BEGIN, BEGIN_FIELDS),
+            (self.ends, END, END_FIELDS),
+        ):
             if len(table) != self.order.count(code) * len(fields) * NUMBER_BYTES:
                 raise ValueError("a table of columns does not fit their order")
         if any(kind.cat not in _CALLS for kind in self.kinds):

@@ -4,11 +4,12 @@ A window describes a process whole, so a repeated or lost one corrupts nothing. 
 times are on the clock of that process's host.
 """
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
 from rankwatch.batches import Origin, Skips
+from rankwatch.errors import FormatError
 from rankwatch.events import Begin, Exit, Gauge, Meta, Note, Timeout
 from rankwatch.ranks import RankItem
 
@@ -163,6 +164,58 @@ class Windows(msgspec.Struct, tag="windows", omit_defaults=True):
     goodbye: bool = False
     partition: int = 0
     """The partition of the events topic that carries this host."""
+
+
+class StepMarks(msgspec.Struct, array_like=True, gc=False):
+    """Some ranks' marks of one step, as the tables `MARK` and `LANE` of `streams/rows.py`."""
+
+    index: int
+    marks: bytes
+    lanes: bytes
+
+
+class GroupCalls(msgspec.Struct, array_like=True, gc=False):
+    """Consecutive calls of a group, on which the members that are listed agree."""
+
+    digest: str
+    first: int
+    calls: list[int]
+    """Indexes into `signatures`."""
+    signatures: list[Signature]
+    members: list[tuple[int, int, int]]
+    """Each one's row, the number of its first call here, and the number after its last."""
+
+
+class Sheet(msgspec.Struct, tag="sheet", gc=False):
+    """The windows of many hosts of one job, and a thin summary of them.
+
+    The detect stage reads the summary, and unpacks a host's windows only when a rule needs them.
+    """
+
+    SOURCE: ClassVar[str] = "native"
+
+    job: str
+    hosts: list[bytes]
+    """Each a `Windows` as MessagePack."""
+    counts: list[int]
+    """How many windows each holds."""
+    rows: bytes
+    """A `ROW` of `streams/rows.py` for each window, in their order."""
+    steps: list[StepMarks]
+    calls: list[GroupCalls]
+    declared: list[tuple[int, str]]
+    """The index of a host and the digest of a group, for each group in use that it declares."""
+
+
+_WINDOWS = msgspec.msgpack.Decoder(Windows)
+
+
+def unpack_windows(packed: bytes) -> Windows:
+    """One of a sheet's hosts."""
+    try:
+        return _WINDOWS.decode(packed)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise FormatError(f"damaged windows in a sheet: {error}") from None
 
 
 class Pulse(msgspec.Struct, tag="pulse"):

@@ -7,7 +7,7 @@ still read.
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar, overload
 
 import msgspec
@@ -20,7 +20,7 @@ from rankwatch.errors import FormatError, TooNewError
 from rankwatch.events import Begin, End, Event, Heartbeat, Off
 from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_UNPACKED_MESSAGE_BYTES
 from rankwatch.packing import pack
-from rankwatch.windows import Pulse, Windows
+from rankwatch.windows import Pulse, Sheet, Windows, unpack_windows
 
 log = logging.getLogger(__name__)
 
@@ -113,23 +113,23 @@ class _BatchCodec(Codec[Batch]):
 
 
 BATCHES = _BatchCodec("events message", b"E", 2, Batch, MAX_UNPACKED_MESSAGE_BYTES)
-WINDOWS: Codec[Windows | Pulse] = Codec(
-    "windows message", b"W", 1, Windows | Pulse, MAX_UNPACKED_MESSAGE_BYTES
+WINDOWS: Codec[Windows | Sheet | Pulse] = Codec(
+    "windows message", b"W", 2, Windows | Sheet | Pulse, MAX_UNPACKED_MESSAGE_BYTES
 )
 
 
 @overload
 def frames(message: Batch) -> Iterator[bytes]: ...
 @overload
-def frames(message: Windows) -> Iterator[bytes | None]: ...
-def frames(message: Batch | Windows) -> Iterator[bytes | None]:
+def frames(message: Windows | Sheet) -> Iterator[bytes | None]: ...
+def frames(message: Batch | Windows | Sheet) -> Iterator[bytes | None]:
     """Encode a message as one frame or, if that is too large for Kafka, as several.
 
     An event that is too large alone is cut short. A window that is too large alone gives None.
     """
-    if isinstance(message, Windows):
-        return _split(message, WINDOWS.encode, _smaller_windows)
-    return _split(message, _encode_batch, _smaller_batches)
+    if isinstance(message, Batch):
+        return _split(message, _encode_batch, _smaller_batches)
+    return _split(message, WINDOWS.encode, _smaller_windows)
 
 
 def _encode_batch(batch: Batch) -> bytes:
@@ -145,7 +145,7 @@ def _encode_batch(batch: Batch) -> bytes:
 
 
 def _split(
-    message: T, encode: Callable[[T], bytes], smaller: Callable[[T], list[T]]
+    message: T, encode: Callable[[T], bytes], smaller: Callable[[T], Sequence[T]]
 ) -> Iterator[bytes | None]:
     frame = encode(message)
     if _fits(frame):
@@ -169,8 +169,10 @@ def _middle(items: int, skips: int) -> tuple[int, int]:
     return min(half, items), max(0, half - items)
 
 
-def _smaller_windows(message: Windows) -> list[Windows]:
+def _smaller_windows(message: Windows | Sheet) -> Sequence[Windows]:
     """Only the last part keeps the goodbye, which would otherwise arrive before some windows."""
+    if isinstance(message, Sheet):
+        return [unpack_windows(host) for host in message.hosts]
     windows, skips, groups = message.windows, message.skips, list(message.groups.items())
     early = replace(message, goodbye=False)
     if len(windows) + len(skips) > 1:

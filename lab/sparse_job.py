@@ -25,7 +25,9 @@ def write_job(folder, ranks, steps, start_ns, slow_rank=None):
             begin |= {"seq": step * CALLS + call, "bytes": 25 << 20, "dtype": "float32"}
             for rank, trace in enumerate(traces):
                 pace = 1.3 if rank == slow_rank and step >= steps // 3 else 1
-                trace.append((now_ns + int(225 * _MS * pace * chance.uniform(0.98, 1.02)), "B", begin))
+                trace.append(
+                    (now_ns + int(225 * _MS * pace * chance.uniform(0.98, 1.02)), "B", begin)
+                )
             now_ns = max(trace[-1][0] for trace in traces) + 20 * _MS
             for trace in traces:
                 trace.append((now_ns - chance.randrange(_MS), "E", {"id": begin["id"]}))
@@ -40,7 +42,9 @@ def write_job(folder, ranks, steps, start_ns, slow_rank=None):
         ]
         beats = [(ts, "hb", {}) for ts in range(start_ns + _MS, now_ns, SECOND // 2)]
         records = [*head, *sorted(trace + beats, key=lambda r: r[0]), (now_ns, "exit", {"code": 0})]
-        text = b"".join(orjson.dumps({"ev": ev, "ts": ts, **more}) + b"\n" for ts, ev, more in records)
+        text = b"".join(
+            orjson.dumps({"ev": ev, "ts": ts, **more}) + b"\n" for ts, ev, more in records
+        )
         (folder / f"rank{rank}.jsonl").write_bytes(text)
         lines += len(records)
     return lines

@@ -27,7 +27,8 @@ def run_starts(values: Ints) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """The numbers of several ranges, one range after the other."""
     ends = lengths.cumsum()
-    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
+    offsets: Ints = (starts - ends + lengths).repeat(lengths)
+    return offsets + np.arange(len(offsets))
 
 
 def nth(values: Ints, place: int) -> int:

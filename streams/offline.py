@@ -8,6 +8,7 @@ from rankwatch.rules import Rules
 from rankwatch.status import JobReport
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.join.sheets import merged
 
 
 class Offline:
@@ -21,14 +22,14 @@ class Offline:
 
         It empties the batches: events cost least to free while they are in the CPU's cache.
         """
-        messages = []
+        early = []
         for batch in batches:
-            messages += self._joiner.apply(batch, now_ns)
+            early += self._joiner.apply(batch, now_ns)
             batch.chunks = []
-        messages += self._joiner.flush(now_ns, force=True)
-        for message in messages:
+        due = self._joiner.flush(now_ns, force=True)
+        for message in (*early, *merged(due)):
             self._judge.apply(message, now_ns)
-        jobs = dict.fromkeys((message.job for message in messages), now_ns)
+        jobs = dict.fromkeys((message.job for message in (*early, *due)), now_ns)
         self._last_ns.update(jobs)
         return [change for job in jobs for change in self._judge.tick_job(job, now_ns)]
 

@@ -92,7 +92,7 @@ class Shipper:
         if self._publisher.full:
             self._tailer.hold()
         else:
-            batches = self._tailer.poll()
+            batches = self._tailer.poll(gather=True)
             if self._polled:
                 self._polled.notice(batches)
             ticket = self._publisher.publish(batches)

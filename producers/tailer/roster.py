@@ -76,14 +76,17 @@ class Roster:
             self._sent_before = {}
 
     def sent(self) -> dict[str, int]:
-        parts = (part for process in self.processes.values() for part in process.parts.values())
+        parts = {name: n for process in self.processes.values() for name, n in process.sent().items()}
         next_ids = {_next_id_key(p.meta): p.next_id for p in self.processes.values() if p.next_id}
-        return self._sent_before | {part.name: part.sent for part in parts} | next_ids
+        return self._sent_before | parts | next_ids
 
     def batches(
-        self, now_ns: int, skips: Iterable[tuple[Writer, Skips]], goodbye: bool
+        self, now_ns: int, skips: Iterable[tuple[Writer, Skips]], goodbye: bool, gather: bool
     ) -> list[Batch]:
-        """A batch for each job and host that has news, or is due a heartbeat."""
+        """A batch for each job and host that has news, or is due a heartbeat.
+
+        With `gather`, news that is not urgent waits for the heartbeat.
+        """
         goodbye |= self.gone
         live: defaultdict[_Key, list[Writer]] = defaultdict(list)
         for name, process in list(self.processes.items()):
@@ -93,7 +96,8 @@ class Roster:
                 live[self._key(process)].append(process)
         batches: dict[_Key, Batch] = {}
         for key, processes in live.items():
-            if goodbye or now_ns >= self._due_ns.get(key, 0) or any(p.has_news for p in processes):
+            has_news = any(p.has_urgent_news if gather else p.has_news for p in processes)
+            if goodbye or has_news or now_ns >= self._due_ns.get(key, 0):
                 chunks = [chunk for process in processes for chunk in process.chunks(now_ns)]
                 origin = self._locality.origin(processes[0].meta, processes[0].host)
                 batches[key] = Batch(*key, chunks, origin=origin, goodbye=goodbye)

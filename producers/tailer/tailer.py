@@ -54,9 +54,13 @@ class Tailer:
         self._volume = volume
         self._placeholder = Placeholder(identity) if volume else None
 
-    def poll(self) -> list[Batch]:
-        """What is new, and the heartbeats that are due. Blocks on the disk; its work is bounded."""
-        return self._poll(goodbye=False)
+    def poll(self, gather: bool = False) -> list[Batch]:
+        """What is new, and the heartbeats that are due. Blocks on the disk; its work is bounded.
+
+        With `gather`, mere progress waits for the host's next heartbeat. The workers sum a host up
+        no more often than that, and a long batch costs them little more than a short one.
+        """
+        return self._poll(goodbye=False, gather=gather)
 
     def goodbye(self) -> list[Batch]:
         """A last poll, which tells every job and host that the producer was told to stop."""
@@ -87,7 +91,7 @@ class Tailer:
     def close(self) -> None:
         self._files.close()
 
-    def _poll(self, goodbye: bool) -> list[Batch]:
+    def _poll(self, goodbye: bool, gather: bool = False) -> list[Batch]:
         self._settle()
         self._files.refresh()
         self._rosters.review(trace.roster for trace in self._files)
@@ -100,7 +104,7 @@ class Tailer:
         for trace in self._files:
             if skipped := trace.skips():
                 skips[trace.roster].append(skipped)
-        batches = [b for r in self._rosters for b in r.batches(now_ns, skips[r], goodbye)]
+        batches = [b for r in self._rosters for b in r.batches(now_ns, skips[r], goodbye, gather)]
         if self._placeholder:
             has_ranks = any(roster.has_ranks for roster in self._rosters)
             batches += self._placeholder.batches(now_ns, has_ranks, goodbye)

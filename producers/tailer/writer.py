@@ -9,7 +9,7 @@ from itertools import islice
 import msgspec
 
 from rankwatch.batches import Chunk
-from rankwatch.events import Begin, Event, Exit, Group, Meta, Off
+from rankwatch.events import Begin, Event, Exit, Group, Heartbeat, Meta, Off
 from rankwatch.limits import MAX_FILES, MAX_GROUPS
 from rankwatch.pairing import pair
 from rankwatch.producers.formats.native import NativeReader
@@ -30,7 +30,7 @@ class Part:
     name: str
     opened_ts: int
     sent: int
-    """How many have been handed out, in this run or an earlier one."""
+    """How many have been put into chunks, in this run or an earlier one."""
     seen: int = 0
     """How many have been read in this run."""
 
@@ -71,10 +71,21 @@ class Writer:
         self._chunks: list[Chunk] = []
         self._idle_ns = 0
         self._standing_due_ns = now_ns
+        self._is_urgent = False
 
     @property
     def has_news(self) -> bool:
         return bool(self._chunks)
+
+    @property
+    def has_urgent_news(self) -> bool:
+        """Anything but spans and heartbeats; or a backlog, which must not pile up here."""
+        return self.has_news and (self._is_urgent or self.sight.behind)
+
+    def sent(self) -> dict[str, int]:
+        """How many events of each part have left in chunks."""
+        waiting = {chunk.file: chunk.first for chunk in reversed(self._chunks)}
+        return {name: waiting.get(name, part.sent) for name, part in self.parts.items()}
 
     def part(self, name: str, opened_ts: int, sent: int) -> Part:
         part = self.parts.setdefault(name, Part(name, opened_ts, sent))
@@ -143,7 +154,7 @@ class Writer:
 
     def chunks(self, now_ns: int) -> list[Chunk]:
         """The news since the last call, or else a heartbeat."""
-        chunks, self._chunks = self._chunks, []
+        chunks, self._chunks, self._is_urgent = self._chunks, [], False
         behind = self.sight.behind
         if not behind:
             self._idle_ns = max(0, self.sight.looked_ns - self.active_ns)
@@ -166,6 +177,7 @@ class Writer:
     def remember(self, events: list[Event]) -> None:
         """Updates the groups, open begins and ending, which are resent as standing events."""
         for event in pair(self._open, events):
+            self._is_urgent |= type(event) is not Heartbeat
             if type(event) is Group:
                 if len(self.groups) < MAX_GROUPS or event.group in self.groups:
                     self.groups[event.group] = event

@@ -12,6 +12,7 @@ from rankwatch.limits import MAX_INCIDENTS
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import PAUSE, SILENCE, STALL, Finding
 from rankwatch.streams.detect.base.stacks import group_stacks
+from rankwatch.streams.rows import EXITED, GOODBYE
 from rankwatch.units import SECOND, to_ns
 
 _SAMPLED_RANKS = 8
@@ -218,8 +219,8 @@ class Casebook(msgspec.Struct):
 
 def _stacks(finding: Finding, view: View) -> list[Stack]:
     if finding.key == PAUSE:  # Pauses are many, and their waiters' stacks tell nothing.
-        return group_stacks({n: view.ranks[n] for n in finding.culprits or finding.waiting}, [])[:1]
-    return group_stacks(view.ranks, finding.culprits) if finding.key == STALL else []
+        return group_stacks(view.ranks, finding.culprits or finding.waiting, [])[:1]
+    return group_stacks(view.ranks, view.ranks, finding.culprits) if finding.key == STALL else []
 
 
 def _gist(incident: Incident) -> tuple[object, ...]:
@@ -249,7 +250,7 @@ def _supersedes(finding: Finding, incident: Incident, same_source: bool, view: V
         return not named and same_source and bool(finding.hosts or not incident.hosts)
     if not named:
         return True
-    dying = any(rank.window.exit or rank.goodbye_ns for rank in view.ranks.values())
+    dying = view.ranks.having(EXITED | GOODBYE).any()
     return same_source and (
         not dying or named == set(finding.culprits) or finding.kind is Kind.MISMATCH
     )
@@ -265,7 +266,7 @@ def _explains_hang(crash: Finding, hang: Incident, view: View) -> bool:
     if not crash.culprits or (named and not about_the_same):
         return False
     if hang.cause != Cause.UNRESPONSIVE:
-        gone = (number for number, rank in view.ranks.items() if rank.window.exit)
+        gone = view.ranks.numbers(view.ranks.having(EXITED))
         return set(gone).issubset(crash.culprits)
     # A frozen rank looks like a dead one. If somebody cancels its job, the hang stands.
     only_mute = all(view.condition(n) is Condition.UNRESPONSIVE for n in crash.culprits)

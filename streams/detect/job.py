@@ -1,6 +1,7 @@
 """One job in the detect stage: its sources, attempts and incidents. `lifecycle` has the tables."""
 
 import msgspec
+import numpy as np
 
 from rankwatch.batches import Skips
 from rankwatch.incidents import Change
@@ -19,6 +20,7 @@ from rankwatch.lifecycle import (
     unexplained,
 )
 from rankwatch.rules import Rules
+from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.attempt.restarts import Attempts
 from rankwatch.streams.detect.attempt.view import GONE, Condition, View
@@ -29,8 +31,9 @@ from rankwatch.streams.detect.sources import Sources
 from rankwatch.streams.detect.stuck.crash_loop import find_crash_loop
 from rankwatch.streams.detect.stuck.pauses import Pauses
 from rankwatch.streams.detect.stuck.testimony import is_a_log
+from rankwatch.streams.rows import BEHIND, Rows
 from rankwatch.units import SECOND, to_ns
-from rankwatch.windows import Window, Windows
+from rankwatch.windows import Sheet, Window, Windows
 
 _MAX_SKIPPED_FILES = 65_536
 _RETURN_NS = 60 * SECOND
@@ -82,6 +85,26 @@ class Job(msgspec.Struct):
     def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
         self.sources.apply(window, message, now_ns, rules)
         self.active_ns = max(self.active_ns, now_ns - (window.now_ns - window.last_ns))
+
+    def apply_all(
+        self, sheet: Sheet, rows: Rows, offered: Flags, now_ns: int, rules: Rules
+    ) -> Flags:
+        """Takes those of the offered rows that only carry on its ranks, and tells which."""
+        attempts = self.sources.by_name.get(sheet.SOURCE)
+        if attempts is None or not attempts.attempt.ranks:
+            return np.zeros_like(offered)
+        taken = attempts.attempt.update_all(sheet, rows, offered, now_ns)
+        if taken.any():
+            idle_ns = int((rows["now_ns"] - rows["last_ns"])[taken].min())
+            self.active_ns = max(self.active_ns, now_ns - idle_ns)
+        if attempts.attempt.steps.overfull:
+            attempts.attempt.digest_steps(rules, now_ns)
+        return taken
+
+    def settle(self) -> None:
+        """Call it before a snapshot or a report."""
+        for attempts in self.sources.by_name.values():
+            attempts.settle()
 
     def tick(
         self, now_ns: int, rules: Rules, health: PipelineHealth | None, final: bool
@@ -312,7 +335,8 @@ class Job(msgspec.Struct):
 
 def _is_news(view: View) -> bool:
     """Whether what we see is the present, and not a backlog or a job that was over long ago."""
-    windows = [rank.window for rank in view.attempt.processes()]
-    if not windows or 2 * sum(window.behind for window in windows) > len(windows):
+    ranks, unranked = view.attempt.ranks, view.attempt.unranked.values()
+    behind = ranks.having(BEHIND).sum() + sum(rank.window.behind for rank in unranked)
+    if not (ranks or unranked) or 2 * behind > len(ranks) + len(unranked):
         return False
     return view.lag_ns <= to_ns(view.rules.history_s)

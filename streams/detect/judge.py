@@ -3,6 +3,9 @@
 import gc
 import logging
 from collections.abc import Callable
+from itertools import compress, islice
+
+import numpy as np
 
 from rankwatch.incidents import Change
 from rankwatch.lifecycle import State
@@ -15,8 +18,9 @@ from rankwatch.streams.detect.job import Job
 from rankwatch.streams.detect.namesakes import Namesakes
 from rankwatch.streams.detect.report import report
 from rankwatch.streams.detect.sources import Sources
+from rankwatch.streams.rows import ROW
 from rankwatch.units import SECOND, to_ns
-from rankwatch.windows import Pulse, Windows
+from rankwatch.windows import Pulse, Sheet, Windows, unpack_windows
 from rankwatch.wire import Codec
 
 log = logging.getLogger(__name__)
@@ -24,8 +28,9 @@ log = logging.getLogger(__name__)
 _SNAPSHOTS: Codec[dict[str, Job]] = Codec(
     "detect snapshot", b"D", 1, dict[str, Job], MAX_UNPACKED_SNAPSHOT_BYTES
 )
-_TICK_NS_PER_RANK = SECOND // 18_000
-"""A tick looks at every rank, so the largest jobs get every second one."""
+_PAUSE_NS_PER_LOOK = 20_000
+_LONGEST_PAUSE_NS_PER_RANK = 55_000
+"""After a tick whose rules have read many ranks, a pause leaves most of the core to the rest."""
 _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK = SECOND // 2000
 """Large jobs are reported less often, unless something happens."""
@@ -55,7 +60,8 @@ class Judge:
             self._named(job.traced_name).jobs.append(job)
         self._health = PipelineHealth() if live else None
         self._reported_ns: dict[str, int] = {}
-        self._judged_ns: dict[str, int] = {}
+        self._judged: dict[str, tuple[int, int]] = {}
+        """When each name was last judged, and the pause that is to follow."""
         self._heard: set[str] = set()
         self._closed: dict[str, Job] = {}
 
@@ -63,13 +69,16 @@ class Judge:
     def jobs(self) -> int:
         return len(self._jobs)
 
-    def apply(self, message: Windows | Pulse, now_ns: int) -> None:
+    def apply(self, message: Windows | Sheet | Pulse, now_ns: int) -> None:
         """Raises OverflowError for a message of a job that there is no room for."""
         if isinstance(message, Pulse):
             if self._health:
                 self._health.hear(message, now_ns)
             return
         rules = self._rules_for(message.job)
+        if isinstance(message, Sheet):
+            self._apply_sheet(message, now_ns, rules)
+            return
         if message.job not in self._namesakes:
             if self._health and _is_forgotten(message, rules):
                 return
@@ -79,16 +88,33 @@ class Judge:
         namesakes.apply(message, now_ns, rules)
         self._heard.update(job.name for job in namesakes.jobs)
 
+    def _apply_sheet(self, sheet: Sheet, now_ns: int, rules: Rules) -> None:
+        """Its rows serve for ranks that only carry on. The other windows are read one by one."""
+        rows = np.frombuffer(sheet.rows, ROW)
+        left = np.ones(len(rows), np.bool_)
+        for job in self._namesakes[sheet.job].jobs if sheet.job in self._namesakes else ():
+            left &= ~job.apply_all(sheet, rows, left, now_ns, rules)
+            self._heard.add(job.name)
+        if left.any():
+            flags = iter(left.tolist())
+            for packed, count in zip(sheet.hosts, sheet.counts, strict=True):
+                if any(wanted := list(islice(flags, count))):
+                    host = unpack_windows(packed)
+                    host.windows = list(compress(host.windows, wanted))
+                    self.apply(host, now_ns)
+
     def tick(self, now_ns: int, caught_up: bool = True) -> list[Change]:
         """Judge every job that is due."""
         if self._health:
             self._health.tick(now_ns, caught_up)
         changes = []
         for name, namesakes in list(self._namesakes.items()):
-            pause_ns = sum(map(_size, namesakes.jobs)) * _TICK_NS_PER_RANK
-            if not 0 < now_ns - self._judged_ns.get(name, 0) < pause_ns:
-                self._judged_ns[name] = now_ns
+            judged_ns, pause_ns = self._judged.get(name, (0, 0))
+            if not 0 < now_ns - judged_ns < pause_ns:
+                looks = sum(map(_looks, namesakes.jobs))
                 changes += self.tick_job(name, now_ns)
+                if name in self._namesakes:
+                    self._judged[name] = now_ns, _pause_ns(namesakes.jobs, looks)
         return changes
 
     def tick_job(self, name: str, now_ns: int, final: bool = False) -> list[Change]:
@@ -134,6 +160,8 @@ class Judge:
         return self._jobs[name].traced_name
 
     def snapshot(self) -> bytes:
+        for job in self._jobs.values():
+            job.settle()
         return _SNAPSHOTS.encode(self._jobs)
 
     def _judge(self, job: Job, now_ns: int, rules: Rules, final: bool) -> list[Change]:
@@ -182,7 +210,7 @@ class Judge:
         namesakes.remove(job)
         if not namesakes.jobs:
             del self._namesakes[job.traced_name]
-            self._judged_ns.pop(job.traced_name, None)
+            self._judged.pop(job.traced_name, None)
         return job.close(now_ns)
 
     def _is_due(self, name: str, now_ns: int) -> bool:
@@ -203,3 +231,12 @@ def _is_forgotten(message: Windows, rules: Rules) -> bool:
 
 def _size(job: Job) -> int:
     return sum(len(attempts.attempt.ranks) for attempts in job.sources.by_name.values())
+
+
+def _looks(job: Job) -> int:
+    return sum(attempts.attempt.ranks.looks for attempts in job.sources.by_name.values())
+
+
+def _pause_ns(jobs: list[Job], looks_before: int) -> int:
+    looks = sum(map(_looks, jobs)) - looks_before
+    return min(looks * _PAUSE_NS_PER_LOOK, sum(map(_size, jobs)) * _LONGEST_PAUSE_NS_PER_RANK)

@@ -30,6 +30,7 @@ _UNOBSERVED = {
 
 
 def report(job: Job, rules: Rules, now_ns: int, health: PipelineHealth | None) -> JobReport:
+    job.settle()
     main = job.main
     attempt = main.attempt
     view = View(attempt, rules, now_ns, health)

@@ -1,6 +1,7 @@
 """Reads the columns of a chunk as arrays, and gives any part of them back as events."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +90,7 @@ class Calls:
 
     def events(self, start: int, stop: int) -> list[Event]:
         begins, ends = self._rows(start, stop)
-        sources = {
+        sources: dict[int, Iterator[Event]] = {
             BEGIN: map(self.begin, *begins[1:].tolist()),
             END: map(_end, *ends[1:].tolist()),
             OTHER: iter(self.others_between(start, stop)),

@@ -52,7 +52,7 @@ class Marker:
     unsent: list[Mark] = field(default_factory=list)
     count: int = 0
     settled_ns: int = 0
-    """No call counts as waiting before this time, at which the oldest open call had yet to begin."""
+    """No call counts as waiting before this time, when the oldest open call had yet to begin."""
 
     def waited(self, start: int, end: int, wait_ns: int, oldest: Begin | None) -> None:
         """Count the `wait_ns` from `start` to `end` as waiting, unless counted already.

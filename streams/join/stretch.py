@@ -1,7 +1,7 @@
 """Joins begins with their ends by correlation ID, on arrays.
 
 A stretch is a run of ordinary calls: ids and sequence numbers count up, each end has its begin, and
-no step closes. It leaves a process exactly as `ProcessState.apply` would. Every other event ends the
+no step closes. It leaves a process exactly as `ProcessState.apply` would. Any other event ends the
 stretch, and goes through that method.
 """
 
@@ -231,7 +231,9 @@ class _Stretch:
 
     def _update_open_calls(self) -> None:
         open_calls, before = self._process.calls, len(self._open_before)
-        for span_id, is_open in zip(self._open_before, self._is_open[:before].tolist(), strict=True):
+        for span_id, is_open in zip(
+            self._open_before, self._is_open[:before].tolist(), strict=True
+        ):
             if not is_open:
                 del open_calls[span_id]
         rows = self._is_open[before:].nonzero()[0]

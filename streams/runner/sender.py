@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
 
 from rankwatch.errors import ServiceError
+from rankwatch.streams.join.sheets import merged
 from rankwatch.streams.runner.bus import Bus, Outgoing, TooLargeError
 from rankwatch.streams.runner.health import Monitor
 from rankwatch.windows import Pulse, Windows
@@ -35,8 +35,8 @@ class WindowSender:
     def full(self) -> bool:
         return self._bytes >= _FULL_BYTES
 
-    def put(self, messages: Iterable[Windows]) -> None:
-        for message in messages:
+    def put(self, messages: list[Windows]) -> None:
+        for message in merged(messages):
             for frame in frames(message):
                 if frame is None:
                     self._drop(f"a window of job {message.job} is too large for one message")

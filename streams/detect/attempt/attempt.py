@@ -1,22 +1,28 @@
 """One run of a job, as one source shows it."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import msgspec
+import numpy as np
 
 from rankwatch.events import Gap
 from rankwatch.lifecycle import Kind
 from rankwatch.rules import Rules
+from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.detector import Context, PaceDetector
 from rankwatch.streams.detect.slow.imbalance import Imbalance
 from rankwatch.streams.detect.slow.pace import Pace
 from rankwatch.streams.detect.slow.slowdown import Slowdown
-from rankwatch.streams.detect.slow.steps import Step, Steps
+from rankwatch.streams.detect.slow.step import Step
+from rankwatch.streams.detect.slow.steps import Steps
 from rankwatch.streams.detect.slow.straggler import Stragglers
+from rankwatch.streams.rows import BEHIND, EXITED, MARK, OFF, SHOWS_STACKS, STEPLESS, Rows
 from rankwatch.units import SECOND, to_ns
-from rankwatch.windows import Window, Windows
+from rankwatch.windows import Sheet, Window, Windows
 
 _PACE = (Kind.STRAGGLER, Kind.SLOWDOWN, Kind.IMBALANCE)
 _HIDDEN_BY: dict[Gap, tuple[Kind, ...]] = {
@@ -33,11 +39,12 @@ _DISPUTE_OVER_NS = 30 * SECOND
 """A mismatch is over once the job has run on, and agreed, for so long."""
 
 
-class Attempt(msgspec.Struct):
+class Attempt(msgspec.Struct, dict=True):
     number: int = 0
     world: int | None = None
     """As the traces state it."""
-    ranks: dict[int, Rank] = {}
+    stored_ranks: dict[int, Rank] = msgspec.field(default_factory=dict, name="ranks")
+    """For snapshots. Everything else goes through `ranks`."""
     unranked: dict[str, Rank] = {}
     """Processes whose rank the source does not know. They are counted, and not judged."""
     joined_ns: int = 0
@@ -56,6 +63,10 @@ class Attempt(msgspec.Struct):
     slowdown: Slowdown = msgspec.field(default_factory=Slowdown)
     imbalance: Imbalance = msgspec.field(default_factory=Imbalance)
 
+    @cached_property
+    def ranks(self) -> Ranks:
+        return Ranks(self.stored_ranks)
+
     @property
     def pace_detectors(self) -> list[PaceDetector]:
         fields = msgspec.structs.astuple(self)
@@ -63,12 +74,15 @@ class Attempt(msgspec.Struct):
 
     @property
     def size(self) -> int:
-        return max(self.world or 0, max(self.ranks, default=len(self.unranked) - 1) + 1)
+        highest = self.ranks.highest
+        return max(self.world or 0, len(self.unranked) if highest is None else highest + 1)
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
         """What its source cannot show."""
-        return next((rank.window.meta.gaps for rank in self.processes()), ())
+        for rank in self.stored_ranks.values() or self.unranked.values():
+            return rank.window.meta.gaps
+        return ()
 
     @property
     def cannot(self) -> set[Kind]:
@@ -84,8 +98,7 @@ class Attempt(msgspec.Struct):
     @property
     def shows_stacks(self) -> bool:
         """Whether its ranks say where they are, or that they work, when they stand still."""
-        notes = (note for rank in self.ranks.values() for note in rank.window.notes)
-        return not self.gaps and any(note.kind in ("stack", "work") for note in notes)
+        return not self.gaps and bool(self.ranks.having(SHOWS_STACKS).any())
 
     def processes(self) -> Iterator[Rank]:
         yield from self.ranks.values()
@@ -96,6 +109,8 @@ class Attempt(msgspec.Struct):
 
     def update(self, rank: Rank, window: Window, message: Windows, now_ns: int) -> None:
         """Take in a window of one of this attempt's processes."""
+        if window.meta.rank is not None:
+            self.ranks.changed(window.meta.rank)
         rank.heard_ns, rank.origin, rank.partition = now_ns, message.origin, message.partition
         rank.goodbye_ns = (rank.goodbye_ns or now_ns) if message.goodbye else None
         known = rank.window
@@ -121,14 +136,30 @@ class Attempt(msgspec.Struct):
                 self.steps.add(window.meta.rank, mark, now_ns)
         rank.mark = last
 
+    def update_all(self, sheet: Sheet, rows: Rows, offered: Flags, now_ns: int) -> Flags:
+        """`update` for those of the offered rows that need no more. Tells which those were."""
+        if unknown := [
+            host for host, digest in sheet.declared if digest not in self.groups.by_digest
+        ]:
+            offered = offered & ~np.isin(np.arange(len(sheet.hosts)), unknown).repeat(sheet.counts)
+        taken = self.ranks.take_rows(sheet, rows, offered, now_ns)
+        if taken.any():
+            left_out = set((~taken).nonzero()[0].tolist())
+            self.groups.observe_all(rows["rank"].tolist(), sheet.calls, left_out, now_ns)
+            for table in sheet.steps:
+                marks = np.frombuffer(table.marks, MARK)
+                new = self.ranks.take_marks(table.index, marks, taken[marks["row"]])
+                self.steps.add_all(table, marks, new, now_ns)
+        return taken
+
     def advance(self, rules: Rules, now_ns: int, final: bool = False) -> None:
         """Do the bookkeeping of a tick. After it, the detectors only read."""
         self.digest_steps(rules, now_ns, final)
         if self.groups.whole:
             self.groups.span_the_job(self.size, len(self.ranks))
         if self.groups.disputed:
-            running = (rank.window for rank in self.ranks.values() if not rank.window.exit)
-            if max((window.quiet_ns for window in running), default=0) < _DISPUTE_OVER_NS:
+            running = ~self.ranks.having(EXITED)
+            if self.ranks.quiet_ns[running].max(initial=0) < _DISPUTE_OVER_NS:
                 self.groups.forget_disputes(before_ns=now_ns - _DISPUTE_OVER_NS)
 
     def digest_steps(self, rules: Rules, now_ns: int, final: bool = False) -> None:
@@ -136,11 +167,10 @@ class Attempt(msgspec.Struct):
         if not self.steps.pending:
             return
         patience_ns = to_ns(rules.silence_s)
-        ranks = self.ranks.values()
-        expected = sum(
-            now_ns - rank.heard_ns < patience_ns and rank.window.off is None for rank in ranks
-        )
-        if any(rank.window.behind for rank in ranks):
+        ranks = self.ranks
+        visible = (ranks.heard["heard_ns"] > now_ns - patience_ns) & ~ranks.having(OFF)
+        expected = int(np.count_nonzero(visible))
+        if ranks.having(BEHIND).any():
             patience_ns *= 100
         unseen, context = self.cannot, self.context(rules)
         detectors = [detector for detector in self.pace_detectors if detector.kind not in unseen]
@@ -154,7 +184,7 @@ class Attempt(msgspec.Struct):
             ):
                 for detector in detectors:
                     detector.observe(step, context)
-            stepless = self.ranks[next(iter(step.marks))].window.stepless
+            stepless = bool(ranks.rows["flags"][step.slots[0]] & STEPLESS)
             whole = self.pace.started or not stepless or self._is_whole_step(step)
             self.pace.observe(step, stepless, whole, rules)
 
@@ -162,14 +192,13 @@ class Attempt(msgspec.Struct):
         """Whether the step held a stall, which was reported as a pause and is no straggler's."""
         if step.wall_ns < to_ns(rules.stall_min_s):
             return False
-        longest_ns = max(mark.longest_wait_ns for mark in step.marks.values())
-        return longest_ns >= self.pace.stall_ns(rules) and self.shows_stacks
+        return step.longest("longest_wait_ns") >= self.pace.stall_ns(rules) and self.shows_stacks
 
     def _is_whole_step(self, step: Step) -> bool:
         """A repeat that stays inside one of the job's smaller groups is likely a layer."""
-        number, mark = next(iter(step.marks.items()))
-        window = self.ranks[number].window
-        used = [lane for lane, calls in zip(window.lanes, mark.lane_calls, strict=False) if calls]
+        number = int(step.ranks[0])
+        lanes = zip(self.ranks[number].window.lanes, step.lanes_of(0), strict=False)
+        used = [lane for lane, (calls, _) in lanes if calls]
         if len(used) != 1 or used[0].peer is not None:
             return True
         digest = self.groups.find(used[0], number)

@@ -1,5 +1,7 @@
 """Tells an attempt that ended long ago from one that stands still now."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from rankwatch.rules import Rules
@@ -38,7 +40,7 @@ def silent_for_good_ns(
     return min(ages, default=None)
 
 
-def as_they_ended(ranks: dict[int, Rank], now_ns: int) -> dict[int, Rank]:
+def as_they_ended(ranks: Mapping[int, Rank], now_ns: int) -> dict[int, Rank]:
     """Copies of the ranks as a live producer would have shown them at the last record of any."""
     end_ns = max((_on_our_clock(rank) for rank in ranks.values()), default=0)
     copies = {}

@@ -1,5 +1,7 @@
 """Infers who waits from a source that shows only enqueues."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from rankwatch.events import UNKNOWN_CALL, Begin
@@ -8,7 +10,7 @@ from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 
-def with_inferred_calls(ranks: dict[int, Rank], groups: Groups) -> dict[int, Rank]:
+def with_inferred_calls(ranks: Mapping[int, Rank], groups: Groups) -> dict[int, Rank]:
     """Copies of the ranks, each inside the first call that one of its partners has not enqueued."""
     partners = _Partners(ranks, groups)
     copies = {}
@@ -28,7 +30,7 @@ def with_inferred_calls(ranks: dict[int, Rank], groups: Groups) -> dict[int, Ran
 
 
 class _Partners:
-    def __init__(self, ranks: dict[int, Rank], groups: Groups) -> None:
+    def __init__(self, ranks: Mapping[int, Rank], groups: Groups) -> None:
         self._ranks, self._groups = ranks, groups
         self._entered: dict[tuple[int, str, str, int | None], int] = {
             (number, lane.op, lane.name, lane.peer): lane.entered

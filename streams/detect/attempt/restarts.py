@@ -69,6 +69,11 @@ class Attempts(msgspec.Struct):
             rank = self._admit(window, message, rank, now_ns, rules)
         self.attempt.update(rank, window, message, now_ns)
 
+    def settle(self) -> None:
+        """Call it before a snapshot or a report."""
+        for attempt in (self.attempt, *self.unjudged):
+            attempt.ranks.settle()
+
     def _follow_the_log(self, window: Window) -> bool:
         """A log's reader numbers its runs. Returns False for a process of an earlier one."""
         meta, run = window.meta, window.meta.attempt or 0
@@ -98,7 +103,7 @@ class Attempts(msgspec.Struct):
             is_its_run = first is not None and first.window.meta.attempt == meta.attempt
             if is_its_run and meta.rank is not None and meta.rank not in attempt.ranks:
                 rank = Rank(window, message.host, message.origin, message.partition, now_ns)
-                attempt.ranks[meta.rank] = rank
+                attempt.ranks.add(meta.rank, rank)
                 attempt.update(rank, window, message, now_ns)
 
     def has_progressed(self, rules: Rules) -> bool:
@@ -154,7 +159,7 @@ class Attempts(msgspec.Struct):
         attempt = self.attempt
         rank = Rank(window, message.host, message.origin, message.partition, now_ns)
         if meta.rank is not None:
-            attempt.ranks[meta.rank] = rank
+            attempt.ranks.add(meta.rank, rank)
         elif len(attempt.unranked) < MAX_WORLD:
             attempt.unranked[meta.process] = rank
         attempt.world, attempt.joined_ns = meta.world or attempt.world, now_ns
@@ -185,10 +190,10 @@ class Attempts(msgspec.Struct):
         self.previous, self.attempt = old, Attempt(old.number + 1)
         self.first_start_ns = None
         # Those that have yet to complete a call may be waiting for this very process.
-        for key, rank in alive.items():
-            if key in younger or not rank.calls_done:
-                rank.carried = key not in younger
-                self.attempt.ranks[key] = old.ranks.pop(key)
+        waiting = [key for key, rank in alive.items() if key in younger or not rank.calls_done]
+        for key, rank in old.ranks.take_out(waiting).items():
+            rank.carried = key not in younger
+            self.attempt.ranks.add(key, rank)
         for rank in old.processes():
             self._retire(rank.window)
 

@@ -1,6 +1,7 @@
 """One attempt at one tick, as the detectors read it: each rank, and the condition that it is in."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from enum import IntEnum, auto
 from functools import cached_property
 
@@ -8,11 +9,14 @@ from msgspec.structs import replace
 
 from rankwatch.lifecycle import Ending
 from rankwatch.rules import Rules
+from rankwatch.streams.arrays import Flags, Ints
 from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.attempt.history import as_they_ended, silent_for_good_ns
 from rankwatch.streams.detect.attempt.inference import with_inferred_calls
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.ranks import Ranks
+from rankwatch.streams.rows import BEHIND, EXITED, GOODBYE, OFF
 from rankwatch.units import SECOND, to_ns
 
 _MISSED_HEARTBEATS = 4
@@ -82,19 +86,37 @@ class View:
         """The wait that a timeout or a dump proves, or the shortest stall if it states none."""
         self.ranks = self._ranks()
         self.seen: defaultdict[Condition, list[int]] = defaultdict(list)
+        self.alive = self._surely_alive()
+        """By slot in `ranks`."""
         self._conditions: dict[int, Condition] = {}
-        self.longest_quiet_ns = 0
-        for number, rank in self.ranks.items():
-            condition = self._conditions[number] = self.condition_of(rank)
-            self.seen[condition].append(number)
-            if condition is Condition.ALIVE and rank.window.quiet_ns > self.longest_quiet_ns:
-                self.longest_quiet_ns = rank.window.quiet_ns
-        for number in self._silent_waiters():
-            self._conditions[number] = Condition.ALIVE
-            self.seen[Condition.ALIVE].append(number)
-            self.longest_quiet_ns = max(self.longest_quiet_ns, self.ranks[number].window.quiet_ns)
+        """Of the ranks that are not surely alive."""
+        others = (~self.alive).nonzero()[0]
+        for slot, number in zip(others.tolist(), self.ranks.numbers(others), strict=True):
+            condition = self._conditions[number] = self.condition_of(self.ranks[number])
+            if condition is Condition.ALIVE:
+                self.alive[slot] = True
+            else:
+                self.seen[condition].append(number)
+        self.seen[Condition.ALIVE] = self.ranks.numbers(self.alive)
+        if waiters := self._silent_waiters():
+            self._conditions.update(dict.fromkeys(waiters, Condition.ALIVE))
+            self.seen[Condition.ALIVE] += waiters
+            self.alive[self.ranks.slots(waiters)[0]] = True
+        self.longest_quiet_ns = int(self.ranks.quiet_ns.max(initial=0, where=self.alive))
         if mute := self.seen[Condition.UNRESPONSIVE]:
             mute[:] = [n for n in mute if self._conditions[n] is Condition.UNRESPONSIVE]
+
+    def _surely_alive(self) -> Flags:
+        """Spares nearly all ranks `condition_of`, which decides on the rest."""
+        rows, heard = self.ranks.rows, self.ranks.heard
+        alive = ~self.ranks.having(EXITED | GOODBYE | OFF | BEHIND)
+        mute_ns = rows["now_ns"] - rows["last_ns"]
+        alive &= (mute_ns <= self._heartbeat_ns) | (rows["heartbeat_ns"] == 0)
+        if self.health and not self.final:
+            alive &= heard["heard_ns"] >= self.now_ns - self._silence_ns
+        lag_ns = heard["heard_ns"] - heard["offset_ns"] - rows["now_ns"]
+        alive &= (lag_ns <= _LATE_NS) | (heard["has_offset"] == 0)
+        return alive
 
     def _silent_waiters(self) -> list[int]:
         """Ranks whose heartbeats all stopped in calls, while a live rank has yet to enter one.
@@ -135,19 +157,27 @@ class View:
             return None, True
         return stated_ns or shortest_ns, stated_ns is not None
 
-    def _ranks(self) -> dict[int, Rank]:
+    def _ranks(self) -> Ranks:
         """The attempt's ranks, or copies of them with what their source leaves out filled in."""
         ranks, gaps = self.attempt.ranks, self.attempt.gaps
         if self.over_for_ns is not None:
-            ranks = as_they_ended(ranks, self.now_ns)
+            ranks = Ranks(as_they_ended(ranks, self.now_ns))
         if "ends" in gaps:
-            ranks = with_inferred_calls(ranks, self.attempt.groups)
+            ranks = Ranks(with_inferred_calls(ranks, self.attempt.groups))
         if "history" in gaps and self.proof_ns is not None:
-            ranks = {number: _quiet_for(rank, self.proof_ns) for number, rank in ranks.items()}
+            ranks = Ranks({n: _quiet_for(rank, self.proof_ns) for n, rank in ranks.items()})
         return ranks
 
     def condition(self, number: int) -> Condition:
-        return self._conditions.get(number, Condition.ABSENT)
+        if number in self._conditions:
+            return self._conditions[number]
+        return Condition.ALIVE if number in self.ranks else Condition.ABSENT
+
+    def quiet_ns(self, numbers: Iterable[int]) -> Ints:
+        """For how long each of those ranks has stood still, if it is alive."""
+        slots, known = self.ranks.slots(numbers)
+        quiet_ns: Ints = self.ranks.quiet_ns[slots[known & self.alive[slots]]]
+        return quiet_ns
 
     def condition_of(self, rank: Rank) -> Condition:
         window = rank.window
@@ -301,8 +331,8 @@ class View:
         if pace.started:
             return pace.stall_ns(rules)
         budget_ns = to_ns(rules.startup_budget_s)
-        windows = (rank.window for rank in self.ranks.values())
-        if max((w.now_ns - w.meta.ts for w in windows), default=0) < budget_ns:
+        rows = self.ranks.rows
+        if (rows["now_ns"] - rows["started_ns"]).max(initial=0) < budget_ns:
             return budget_ns
         # Start-up has used its budget. What is normal for the job is still unknown.
         return min(to_ns(rules.stall_max_s), budget_ns // 2)

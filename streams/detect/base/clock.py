@@ -6,7 +6,10 @@ learned. It dates incidents and decides what is announced. It never decides blam
 """
 
 import msgspec
+import numpy as np
 
+from rankwatch.streams.arrays import Flags, Ints
+from rankwatch.streams.rows import Rows
 from rankwatch.units import DATES_FROM_NS, SECOND
 from rankwatch.windows import Window
 
@@ -46,3 +49,15 @@ class HostClock(msgspec.Struct, gc=False):
             return by_date_ns
         # Only the file's time of modification is left, which a copy resets.
         return window.age_ns - (window.now_ns - window.last_ns)
+
+
+def observe_all(clocks: Rows, has_news: Flags, offset_ns: Ints, behind: Flags) -> None:
+    """`HostClock.observe` for many clocks, whose fields are columns."""
+    candidate_ns, steady = clocks["candidate_ns"], clocks["steady"]
+    jumps = has_news & (behind | (abs(offset_ns - candidate_ns) > _JITTER_NS))
+    holds = has_news & ~jumps & (steady < _DRIFT_WINDOWS)
+    candidate_ns[jumps], steady[jumps] = offset_ns[jumps], 0
+    steady += holds
+    later = (clocks["has_offset"] == 1) & (candidate_ns > clocks["offset_ns"])
+    trusted = holds & (steady == np.where(later, _DRIFT_WINDOWS, _STEADY_WINDOWS))
+    clocks["has_offset"][trusted], clocks["offset_ns"][trusted] = 1, candidate_ns[trusted]

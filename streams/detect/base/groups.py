@@ -2,9 +2,11 @@
 
 from bisect import bisect_left, insort
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rankwatch import ranks
 from rankwatch.limits import (
@@ -15,19 +17,26 @@ from rankwatch.limits import (
     MAX_UNSEEN_MEMBERSHIPS,
 )
 from rankwatch.ranks import RankItem
-from rankwatch.windows import Lane, Signature
+from rankwatch.windows import GroupCalls, Lane, Signature
 
-_RECENT_CALLS = 512
+_RECENT_CALLS = 32
+_CALLS_FOR_LATE_MEMBERS = 512
+"""Kept in a group of all ranks, whose size is only that of the job as far as it is known."""
 _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
 _SPENT: list[Any] = []
+_HIGH = itemgetter(1)
 
 
 @lru_cache(maxsize=4096)
 def _shared(signature: Signature) -> Signature:
     """One object for equal signatures, so that lists of them compare at a glance."""
     return signature
+
+
+def _spelled(calls: list[int], signatures: list[Signature]) -> list[Signature]:
+    return [*map([*map(_shared, signatures)].__getitem__, calls)]
 
 
 class Dispute(msgspec.Struct):
@@ -59,46 +68,87 @@ class Group(msgspec.Struct):
     """The size of such a group."""
     trim_at: int = 2 * _RECENT_CALLS
     """The length of `reference` at which it is next trimmed."""
+    keeps: int = _RECENT_CALLS
+    """The fewest calls that `reference` is trimmed to."""
+
+    def __post_init__(self) -> None:
+        self.reference = [*map(_shared, self.reference)]
 
     def __contains__(self, rank: int) -> bool:
         at = bisect_left(self.members, rank)
         return at < len(self.members) and self.members[at] == rank
 
-    def compare(self, rank: int, lane: Lane, now_ns: int) -> int:
-        """Check a member's newest calls against the reference calls.
+    def compare(self, rank: int, first: int, calls: list[Signature], now_ns: int) -> int:
+        """Check a member's newest calls, from number `first` on, against the reference calls.
 
         Returns how many of its calls went unchecked, as its window or the reference was short.
         """
-        signatures = [*map(_shared, lane.signatures)]
-        calls, first = [*map(signatures.__getitem__, lane.calls)], lane.entered - len(lane.calls)
+        entered = first + len(calls)
         if not self.reference or first > self.base + len(self.reference):
             self.base, self.reference = first, []
         elif first < self.base:
-            calls, first = calls[self.base - first :], min(self.base, lane.entered)
-        low, high = self.heard.get(rank, (first, first))
-        if not calls and high >= first:
+            calls, first = calls[self.base - first :], min(self.base, entered)
+        if not calls and self.heard.get(rank, (first, first))[1] >= first:
             return 0
-        self.heard[rank] = (low if high >= first else first, lane.entered)
+        unchecked = self._hear([rank], [(0, first, entered)])
         if calls:
-            self._check(rank, first, calls, now_ns)
-        return first - high if first > high else 0
+            known = self._known(first, len(calls))
+            if known != calls[: len(known)]:
+                self._disagree(rank, first, known, calls, now_ns)
+            if calls[-1][0] is None:
+                self.vague[rank] = None
+            self._extend(calls[len(known) :])
+        return unchecked
 
-    def _check(self, rank: int, first: int, calls: list[Signature], now_ns: int) -> None:
-        known = self.reference[first - self.base : first - self.base + len(calls)]
-        if known != calls[: len(known)]:
-            self._disagree(rank, first, known, calls, now_ns)
-        self.reference += calls[len(known) :]
-        if calls[-1][0] is None:
-            self.vague[rank] = None
-        if len(self.reference) > self.trim_at:
-            self._trim()
+    def compare_all(self, ranks: list[int], agreed: GroupCalls, now_ns: int) -> int:
+        """The same for members that agree with each other. `ranks` gives the rank of each row."""
+        calls = _spelled(agreed.calls, agreed.signatures)
+        if not self.reference:
+            self.base = agreed.first
+        at = agreed.first - self.base
+        news = calls if at >= 0 else calls[-at:]
+        known = self._known(max(agreed.first, self.base), len(news))
+        is_plain = at <= len(self.reference) and all(op for op, _, _ in agreed.signatures)
+        if is_plain and known == news[: len(known)]:
+            unchecked = self._hear(ranks, agreed.members)
+            self._extend(news[len(known) :])
+            return unchecked
+        return self.compare_each(ranks, agreed, now_ns)
 
-    def _trim(self) -> None:
-        """Keep the calls that some member has yet to be compared with, and the last few."""
+    def compare_each(self, ranks: list[int], agreed: GroupCalls, now_ns: int) -> int:
+        calls, at = _spelled(agreed.calls, agreed.signatures), agreed.first
+        return sum(
+            self.compare(ranks[row], first, calls[first - at : entered - at], now_ns)
+            for row, first, entered in agreed.members
+        )
+
+    def _known(self, first: int, count: int) -> list[Signature]:
+        return self.reference[first - self.base : first - self.base + count]
+
+    def _hear(self, ranks: list[int], members: list[tuple[int, int, int]]) -> int:
+        """Notes up to where members were compared. Returns how many of their calls were not."""
+        heard, base, unchecked = self.heard, self.base, 0
+        for row, first, entered in members:
+            rank = ranks[row]
+            if first < base:
+                first = base if base < entered else entered
+            low, high = heard.get(rank) or (first, first)
+            if high < first:
+                low, unchecked = first, unchecked + first - high
+            elif first == entered:
+                continue
+            heard[rank] = low, entered
+        return unchecked
+
+    def _extend(self, calls: list[Signature]) -> None:
+        """Keeps the calls that some member has yet to be compared with, and the last few."""
+        self.reference += calls
+        if len(self.reference) <= self.trim_at:
+            return
         end = self.base + len(self.reference)
         all_heard = len(self.heard) >= (self.size or len(self.members))
-        slowest = min(high for _, high in self.heard.values()) if all_heard else self.base
-        kept = min(max(end - slowest, _RECENT_CALLS), MAX_COMPARED_CALLS, len(self.reference))
+        slowest = min(map(_HIGH, self.heard.values())) if all_heard else self.base
+        kept = min(max(end - slowest, self.keeps), MAX_COMPARED_CALLS, len(self.reference))
         self.base, self.trim_at = end - kept, kept + _RECENT_CALLS
         del self.reference[:-kept]
 
@@ -164,10 +214,25 @@ class Groups(msgspec.Struct):
                 self._seat(self.by_digest[lane.digest], rank, lane, *lane.seat)
             if lane.calls and (digest := self.find(lane, rank)):
                 group = self.by_digest[digest]
-                self.uncompared += group.compare(rank, lane, now_ns)
+                calls = _spelled(lane.calls, lane.signatures)
+                self.uncompared += group.compare(rank, lane.entered - len(calls), calls, now_ns)
                 if group.dispute:
                     self.disputed[digest] = None
             lane.calls = lane.signatures = _SPENT
+
+    def observe_all(
+        self, ranks: list[int], calls: list[GroupCalls], left_out: set[int], now_ns: int
+    ) -> None:
+        """Compares the calls of a sheet. `ranks` has each row's rank, and `left_out` are rows."""
+        for agreed in calls:
+            if group := self.by_digest.get(agreed.digest):
+                compare = group.compare_all
+                if left_out and not left_out.isdisjoint(row for row, _, _ in agreed.members):
+                    members = [member for member in agreed.members if member[0] not in left_out]
+                    agreed, compare = replace(agreed, members=members), group.compare_each
+                self.uncompared += compare(ranks, agreed, now_ns)
+                if group.dispute:
+                    self.disputed[agreed.digest] = None
 
     def declared(self) -> dict[str, list[RankItem]]:
         """The members of each group, as a message gives them."""
@@ -205,9 +270,10 @@ class Groups(msgspec.Struct):
             self.dropped += 1
             return
         self.memberships += size
+        group = self.by_digest[lane.digest] = Group(lane.name, ranks.expand(members))
         if not members and not lane.seat and len(self.whole) < _MAX_WHOLE_GROUPS:
             self.whole.append(lane.digest)
-        self.by_digest[lane.digest] = Group(lane.name, ranks.expand(members))
+            group.keeps = _CALLS_FOR_LATE_MEMBERS
         self.by_name.setdefault(lane.name, []).append(lane.digest)
 
 

@@ -14,15 +14,6 @@ _SIGNALS = {int(signal): signal.name for signal in Signals}
 _REQUESTS_TO_STOP = frozenset({"SIGHUP", "SIGINT", "SIGTERM"})
 
 
-class Work(msgspec.Struct, array_like=True, gc=False):
-    """What a rank called in a step. Most steps repeat the one before."""
-
-    lane_calls: list[int]
-    calls: int
-    shape: tuple[int, ...]
-    """The number of its peers, then its counts of collectives in rising order."""
-
-
 class Rank(msgspec.Struct, gc=False):
     window: Window
     host: str
@@ -36,7 +27,6 @@ class Rank(msgspec.Struct, gc=False):
     """It was moved over from the attempt before, and may yet prove to belong there."""
     mark: Mark | None = None
     excess: float | None = None
-    work: Work | None = None
     usual_own_ns: float = 0
     recent_own_ns: float = 0
     clock: HostClock = msgspec.field(default_factory=HostClock)

@@ -1,10 +1,12 @@
 """Where in their code the ranks are."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from rankwatch.events import Note
 from rankwatch.incidents import Stack
 from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.ranks import Ranks
 
 _MAX_STACKS = 32
 
@@ -23,16 +25,22 @@ def line_of(rank: Rank) -> str | None:
     return stack.text if stack else None
 
 
-def group_stacks(ranks: dict[int, Rank], culprits: Collection[int]) -> list[Stack]:
+def group_stacks(ranks: Ranks, among: Collection[int], culprits: Collection[int]) -> list[Stack]:
     """The ranks with equal stacks: the culprits first, then the rarest.
 
     Past the first few, the remaining ranks share one group without frames.
     """
     blamed = set(culprits)
+    alike: defaultdict[tuple[bool, int], list[int]] = defaultdict(list)
+    if ranks:
+        slots, known = ranks.slots(among)
+        slots = slots[known & (ranks.rows["stack"][slots] != 0)]
+        for number, key in ranks.rows[["rank", "stack"]][slots].tolist():
+            alike[number not in blamed, key].append(number)
     groups: dict[tuple[bool, tuple[str, ...]], list[int]] = {}
-    for number, rank in ranks.items():
-        if rank.window.notes and (frames := _frames(rank)):
-            groups.setdefault((number not in blamed, frames), []).append(number)
+    for (innocent, _), numbers in alike.items():
+        if frames := _frames(ranks[numbers[0]]):
+            groups.setdefault((innocent, frames), []).extend(numbers)
     ordered = sorted(groups.items(), key=lambda item: (item[0][0], len(item[1]), min(item[1])))
     stacks = [Stack(sorted(numbers), list(key[1])) for key, numbers in ordered[:_MAX_STACKS]]
     if rest := [number for _, numbers in ordered[_MAX_STACKS:] for number in numbers]:

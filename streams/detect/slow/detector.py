@@ -8,16 +8,16 @@ from rankwatch.lifecycle import Kind
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.finding import Finding
 from rankwatch.streams.detect.base.groups import Groups
-from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.pace import Pace
-from rankwatch.streams.detect.slow.steps import Step
+from rankwatch.streams.detect.slow.step import Step
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
     """The attempt that a step belongs to."""
 
-    ranks: dict[int, Rank]
+    ranks: Ranks
     world: int
     groups: Groups
     pace: Pace

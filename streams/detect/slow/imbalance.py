@@ -9,7 +9,7 @@ from rankwatch.lifecycle import Cause, Kind
 from rankwatch.ranks import name_ranks
 from rankwatch.streams.detect.base.finding import Finding, agree
 from rankwatch.streams.detect.slow.detector import Context, PaceDetector
-from rankwatch.streams.detect.slow.steps import Step
+from rankwatch.streams.detect.slow.step import Step
 from rankwatch.units import SECOND, duration
 
 _OPENS_AT, _CLOSES_AT, _FULL = 20, 0, 40
@@ -61,15 +61,15 @@ class Imbalance(PaceDetector):
         if len(stages) < 2:
             return None
         # The odd ranks whose records were lost in this step form small roles of their own.
-        largest = max(len(role.ranks) for role in stages)
-        stages = [role for role in stages if 2 * len(role.ranks) > largest]
+        largest = max(len(role.rows) for role in stages)
+        stages = [role for role in stages if 2 * len(role.rows) > largest]
         longest_ns = max(role.typical_own_ns for role in stages)
         typical_ns = median_low([role.typical_own_ns for role in stages])
         if longest_ns - typical_ns < enough_ns:
             return None
         heavy = [role for role in stages if longest_ns - role.typical_own_ns < enough_ns / 2]
         keys = sorted(role.key for role in heavy)
-        ranks = [number for role in heavy for number in role.ranks]
+        ranks = [number for role in heavy for number in step.ranks[role.rows].tolist()]
         if keys != self.heavy_roles and self.stage.score:
             return None
         if keys != self.heavy_roles or len(ranks) >= len(self.heavy):
@@ -77,25 +77,21 @@ class Imbalance(PaceDetector):
         return longest_ns, typical_ns
 
     def _laggard(self, step: Step, enough_ns: float) -> tuple[int, int] | None:
-        role = max(step.roles, key=lambda role: max(role.own) - role.typical_own_ns, default=None)
-        if role is None or (longest_ns := max(role.own)) - role.typical_own_ns < enough_ns:
+        row = int(step.excess_ns.argmax())
+        if step.excess_ns[row] < enough_ns:
             return None
-        slowest = role.ranks[role.own.index(longest_ns)]
+        slowest, longest_ns = int(step.ranks[row]), int(step.own_ns[row])
         self.slowest = [*self.slowest[1 - _RECENT :], slowest]
         history = {number: self.late_steps.get(number, 0) for number in self.slowest}
-        late = {
-            number
-            for peers in step.roles
-            for number, own_ns in zip(peers.ranks, peers.own, strict=True)
-            if number in history and own_ns - peers.typical_own_ns >= enough_ns / 2
-        }
+        rows = step.rows_of(history)
+        late = step.ranks[rows[step.excess_ns[rows] >= enough_ns / 2]].tolist()
         self.late_steps = {
             number: (bits << 1 | (number in late)) % 2**_RECENT for number, bits in history.items()
         }
         # Several stragglers take turns at being the slowest, but each of them is always late.
         if self.late_steps[slowest].bit_count() > _USUALLY:
             return None
-        return longest_ns, role.typical_own_ns
+        return longest_ns, longest_ns - int(step.excess_ns[row])
 
     def findings(self, context: Context) -> list[Finding]:
         if context.pace.straggler_delay_ns is not None:

@@ -1,12 +1,11 @@
 """Measures, for one step, what a rank's extra own time cost the others."""
 
-from statistics import median_high, median_low
-
 import msgspec
 
+from rankwatch.streams.arrays import median_high, median_low
 from rankwatch.streams.detect.base.groups import Groups
-from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.streams.detect.slow.steps import Role, Step
+from rankwatch.streams.detect.base.ranks import Ranks
+from rankwatch.streams.detect.slow.step import Role, Step
 from rankwatch.windows import Lane
 
 _SLACK = 0.4
@@ -38,42 +37,42 @@ class Sample(msgspec.Struct, array_like=True, gc=False):
 
 
 class Lateness:
-    def __init__(self, step: Step, ranks: dict[int, Rank], groups: Groups) -> None:
+    def __init__(self, step: Step, ranks: Ranks, groups: Groups) -> None:
         self._step, self._ranks, self._groups = step, ranks, groups
         self._typical: dict[str, tuple[int, int, int]] = {}
-        self._peers: dict[str, set[int]] = {}
         self._group_waits: dict[tuple[str, str], tuple[int, int] | None] = {}
 
-    def sample(self, number: int, role: Role, stands_out: bool) -> Sample:
-        mark = self._step.marks[number]
-        own_ns = mark.own_ns
+    def sample(self, row: int, role: Role, stands_out: bool) -> Sample:
+        own_ns = int(self._step.own_ns[row])
         sample = Sample(self._step.wall_ns, own_ns, own_ns - role.typical_own_ns)
         if stands_out:
+            mark = self._step.marks[row]
+            its_own_ns, its_wait_ns = int(mark["longest_own_ns"]), int(mark["longest_wait_ns"])
             longest_own_ns, longest_wait_ns, data_ns = self._typical_of(role)
             # Where calls overlap compute, a rank that is 1 ms late lengthens each of its peers'
             # calls by 1 ms, and the sum overstates the cost. A single stretch cannot.
-            slower = 1 - longest_own_ns / mark.longest_own_ns if mark.longest_own_ns else 0
-            sample.sure_ns = max(int(slower * own_ns), longest_wait_ns - mark.longest_wait_ns)
-            sample.imposed_ns = self._imposed_ns(number, role, sample.excess_ns)
-            sample.data_excess_ns = mark.data_ns - data_ns
+            slower = 1 - longest_own_ns / its_own_ns if its_own_ns else 0
+            sample.sure_ns = max(int(slower * own_ns), longest_wait_ns - its_wait_ns)
+            sample.imposed_ns = self._imposed_ns(row, role, sample.excess_ns)
+            sample.data_excess_ns = int(mark["data_ns"]) - data_ns
         return sample
 
     def _typical_of(self, role: Role) -> tuple[int, int, int]:
         if role.key not in self._typical:
-            marks = [self._step.marks[number] for number in role.ranks]
+            marks = self._step.marks
             self._typical[role.key] = (
-                median_low([mark.longest_own_ns for mark in marks]),
-                median_high([mark.longest_wait_ns for mark in marks]),
-                median_low([mark.data_ns for mark in marks]),
+                median_low(marks["longest_own_ns"][role.rows]),
+                median_high(marks["longest_wait_ns"][role.rows]),
+                median_low(marks["data_ns"][role.rows]),
             )
         return self._typical[role.key]
 
-    def _imposed_ns(self, number: int, role: Role, excess_ns: int) -> int:
-        mark = self._step.marks[number]
+    def _imposed_ns(self, row: int, role: Role, excess_ns: int) -> int:
+        number = int(self._step.ranks[row])
         lanes = self._ranks[number].window.lanes
         used = [
             (calls, digest, wait_ns - waits[0], waits[1] - wait_ns)
-            for lane, calls, wait_ns in zip(lanes, mark.lane_calls, mark.lane_waits, strict=False)
+            for lane, (calls, wait_ns) in zip(lanes, self._step.lanes_of(row), strict=False)
             if calls
             and lane.peer is None
             and (digest := self._groups.find(lane, number))
@@ -85,7 +84,7 @@ class Lateness:
         if role.in_pipeline and len(used) > 1:
             # A stage may have slack, and then only the rank's tensor-parallel partners wait.
             calls, digest, _, _ = busiest = max(used)
-            if calls > 1 and len(self._groups.by_digest[digest].members) < len(role.ranks):
+            if calls > 1 and len(self._groups.by_digest[digest].members) < len(role.rows):
                 used.remove(busiest)
         # Pipeline ranks that share no group are different stages, however alike they look.
         unshown_ns = 0 if role.in_pipeline else excess_ns
@@ -95,17 +94,9 @@ class Lateness:
         """The shortest and the typical time in a group's calls, of its members in this role."""
         key = (digest, role.key)
         if key not in self._group_waits:
-            if role.key not in self._peers:
-                self._peers[role.key] = set(role.ranks)
-            peers, marks = self._peers[role.key], self._step.marks
-            waits = [
-                wait_ns
-                for member in self._groups.by_digest[digest].members
-                if member in peers
-                for theirs, wait_ns in zip(
-                    self._ranks[member].window.lanes, marks[member].lane_waits, strict=False
-                )
-                if theirs.peer is None and theirs.name == lane.name
-            ]
-            self._group_waits[key] = (min(waits), median_high(waits)) if len(waits) > 1 else None
+            step = self._step
+            rows = step.rows_of(self._groups.by_digest[digest].members)
+            waits = step.waits_in(lane.name, rows[step.role[rows] == step.role[role.rows[0]]])
+            several = len(waits) > 1
+            self._group_waits[key] = (int(waits.min()), median_high(waits)) if several else None
         return self._group_waits[key]

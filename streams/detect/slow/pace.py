@@ -5,7 +5,7 @@ from statistics import median_low
 import msgspec
 
 from rankwatch.rules import Rules
-from rankwatch.streams.detect.slow.steps import Step
+from rankwatch.streams.detect.slow.step import Step
 from rankwatch.units import to_ns
 
 _GAPS_KEPT = 256
@@ -53,14 +53,7 @@ class Pace(msgspec.Struct):
 
     def observe(self, step: Step, stepless: bool, whole: bool, rules: Rules) -> None:
         """`whole` is False for a repeat of calls that may be only one layer of a step."""
-        gap = data = 0
-        for mark in step.marks.values():
-            if mark.longest_own_ns > gap:
-                gap = mark.longest_own_ns
-            if mark.longest_wait_ns > gap:
-                gap = mark.longest_wait_ns
-            if mark.data_ns > data:
-                data = mark.data_ns
+        gap = max(step.longest("longest_own_ns"), step.longest("longest_wait_ns"))
         self.steps += 1
         if not self.started:
             self._start_up(step, gap, stepless, whole, rules)
@@ -70,7 +63,7 @@ class Pace(msgspec.Struct):
             if usual:
                 self.gaps.append(gap)
                 del self.gaps[:-_GAPS_KEPT]
-            if usual or 2 * data < gap:
+            if usual or 2 * step.longest("data_ns") < gap:
                 self.latest_gaps = [*self.latest_gaps[-4:], gap]
 
     def _start_up(self, step: Step, gap: int, stepless: bool, whole: bool, rules: Rules) -> None:

@@ -3,13 +3,14 @@
 from statistics import median_low
 
 import msgspec
+import numpy as np
 
 from rankwatch.lifecycle import Cause, Kind
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.finding import Finding, agree, who
-from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.detector import Context, PaceDetector
-from rankwatch.streams.detect.slow.steps import Step
+from rankwatch.streams.detect.slow.step import Step
 from rankwatch.units import SECOND, duration
 
 _BLOCK = 10
@@ -46,11 +47,11 @@ class Slowdown(PaceDetector):
         usual_ns = self.usual_ns
         slow_ns = usual_ns * (1 + rules.slowdown_cost / 2)
         healthy = not usual_ns or step.wall_ns < slow_ns
-        for number, mark in step.marks.items():
-            rank, own_ns = ranks[number], mark.wall_ns - mark.wait_ns
-            rank.recent_own_ns += (own_ns - rank.recent_own_ns) / (8 if rank.usual_own_ns else 1)
-            if healthy:
-                rank.usual_own_ns += (own_ns - rank.usual_own_ns) / (16 if rank.usual_own_ns else 1)
+        usual, recent = ranks.pace["usual_own_ns"], ranks.pace["recent_own_ns"]
+        is_new = usual[step.slots] == 0
+        recent[step.slots] += (step.own_ns - recent[step.slots]) / np.where(is_new, 1, 8)
+        if healthy:
+            usual[step.slots] += (step.own_ns - usual[step.slots]) / np.where(is_new, 1, 16)
         if explained_ns is not None:
             self.unblocked = 0  # A straggler's steps are no baseline.
         if self.age_ns:
@@ -61,7 +62,7 @@ class Slowdown(PaceDetector):
         else:
             self._watch(usual_ns, rules)
 
-    def _is_comparable(self, step: Step, ranks: dict[int, Rank], rules: Rules) -> bool:
+    def _is_comparable(self, step: Step, ranks: Ranks, rules: Rules) -> bool:
         """Steps with other work, such as an evaluation or a larger batch, start a new baseline."""
         if abs(step.calls - self.calls) <= _SAME_WORK * self.calls:
             self.other_work = 0
@@ -70,8 +71,7 @@ class Slowdown(PaceDetector):
         if self.other_work >= rules.slowdown_steps or not self.blocks:
             self.calls, self.other_work, self.walls, self.blocks = step.calls, 0, [], []
             self.unblocked = self.age_ns = 0
-            for rank in ranks.values():
-                rank.usual_own_ns = 0
+            ranks.pace["usual_own_ns"] = 0
         return False
 
     def _watch(self, usual_ns: int, rules: Rules) -> None:
@@ -95,8 +95,9 @@ class Slowdown(PaceDetector):
         ranks = context.ranks
         usual_ns, now_ns = self.usual_ns, median_low(self.walls)
         rise_ns = now_ns - usual_ns
-        growth = {n: r.recent_own_ns - r.usual_own_ns for n, r in ranks.items() if r.usual_own_ns}
-        typical_ns = median_low(growth.values()) if growth else 0.0
+        known = (ranks.pace["usual_own_ns"] != 0).nonzero()[0]
+        growth = (ranks.pace["recent_own_ns"] - ranks.pace["usual_own_ns"])[known]
+        typical_ns = float(np.quantile(growth, 0.5, method="lower")) if len(growth) else 0.0
         computing = typical_ns >= rise_ns / 3
         finding = Finding(
             kind=Kind.SLOWDOWN,
@@ -117,22 +118,22 @@ class Slowdown(PaceDetector):
             ),
         )
         # A rank without peers in its role, or a whole stage, stands out only from its own past.
-        grown = sorted(n for n, grew_ns in growth.items() if grew_ns >= rise_ns / 2)
-        steady = not any(rise_ns / 4 <= grew_ns < rise_ns / 2 for grew_ns in growth.values())
+        grown = sorted(ranks.numbers(known[growth >= rise_ns / 2]))
+        steady = not ((rise_ns / 4 <= growth) & (growth < rise_ns / 2)).any()
         if (
             steady
             and 0 < 2 * len(grown) <= len(growth)
             and len({ranks[n].node for n in grown}) == 1
         ):
-            first = ranks[grown[0]]
+            first = ranks.pace[ranks.slots(grown[:1])[0][0]]
             finding.kind, finding.cause, finding.culprits = Kind.STRAGGLER, Cause.PERSISTENT, grown
             finding.summary = (
                 f"{who(grown, ranks)} {agree(len(grown), 'has', 'have')} slowed down, which makes "
                 f"steps {rise_ns / usual_ns:.0%} longer."
             )
             finding.evidence[1] = (
-                f"Rank {grown[0]} spends {duration(first.recent_own_ns)} a step outside "
-                f"communication, and spent {duration(first.usual_own_ns)}; others are unchanged."
+                f"Rank {grown[0]} spends {duration(first['recent_own_ns'])} a step outside "
+                f"communication, and spent {duration(first['usual_own_ns'])}; others are unchanged."
             )
             finding.advice = "Check the node's GPU clocks, cooling and other tenants."
         return [finding]

@@ -2,7 +2,7 @@
 
 A rank that stands out in a step becomes a suspect. It is named once chance is ruled out, by how
 often the other ranks of its role stand out, and once the job is seen to pay for it. Ranks that
-never stand out cost one subtraction a step.
+never stand out are seen only on arrays.
 """
 
 import math
@@ -13,11 +13,11 @@ import msgspec
 from rankwatch.lifecycle import Cause, Kind
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.base.finding import Finding, agree, who
-from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.detector import Context, PaceDetector
 from rankwatch.streams.detect.slow.lateness import Lateness, Sample
 from rankwatch.streams.detect.slow.pace import Pace
-from rankwatch.streams.detect.slow.steps import Role, Step
+from rankwatch.streams.detect.slow.step import Role, Step
 from rankwatch.units import SECOND, duration
 
 _LEVELS = (0.8, 3.0)
@@ -84,19 +84,22 @@ class Stragglers(PaceDetector):
         lateness = Lateness(step, ranks, context.groups)
         bar_ns = _LEVELS[0] * rules.straggler_cost * step.wall_ns
         suspects = self.suspects
+        stands_out = step.excess_ns >= bar_ns
+        watched = stands_out.copy()
+        if suspects:
+            watched[step.rows_of(suspects)] = True
         for role in step.roles:
-            if len(role.ranks) < 2:
+            if len(role.rows) < 2:
                 continue
             chance = self._chance(role)
-            for number, own_ns in zip(role.ranks, role.own, strict=True):
-                excess_ns = own_ns - role.typical_own_ns
-                ranks[number].excess = excess_ns / step.wall_ns
-                if excess_ns >= bar_ns and number not in suspects:
+            ranks.pace["excess"][step.slots[role.rows]] = step.excess_ns[role.rows] / step.wall_ns
+            for row in role.rows[watched[role.rows]].tolist():
+                number = int(step.ranks[row])
+                if number not in suspects:
                     suspects[number] = _Suspect(pace.healthy_step_ns)
-                if number in suspects:
-                    sample = lateness.sample(number, role, excess_ns >= bar_ns)
-                    self._weigh(number, sample, chance, pace, len(ranks), rules)
-            chance.add(len(role.ranks))
+                sample = lateness.sample(row, role, bool(stands_out[row]))
+                self._weigh(number, sample, chance, pace, len(ranks), rules)
+            chance.add(len(role.rows))
         if self.steps % _PAUSE_MEMORY == 0:
             oldest = self.steps - _PAUSE_MEMORY
             self.suspects = {n: s for n, s in suspects.items() if s.last_step > oldest}
@@ -108,7 +111,7 @@ class Stragglers(PaceDetector):
         delays = (2 * max(suspect.samples[-1].excess_ns, 0) for suspect in named.values())
         pace.straggler_delay_ns = max(delays, default=None)
 
-    def _named(self, ranks: dict[int, Rank]) -> dict[int, _Suspect]:
+    def _named(self, ranks: Ranks) -> dict[int, _Suspect]:
         return {n: s for n, s in self.suspects.items() if s.pattern and n in ranks}
 
     def _chance(self, role: Role) -> _Chance:
@@ -204,17 +207,14 @@ class Stragglers(PaceDetector):
             for host, numbers in by_host.items()
         ]
 
-    def _finding(
-        self, host: str, numbers: list[int], ranks: dict[int, Rank], sharers: int
-    ) -> Finding:
+    def _finding(self, host: str, numbers: list[int], ranks: Ranks, sharers: int) -> Finding:
         suspects = {number: self.suspects[number] for number in numbers}
         worst = max(suspects.values(), key=lambda suspect: suspect.lost_ns)
         share = worst.lost_ns / max(worst.age_ns, 1)
         verb = agree(len(numbers), "is slow", "are slow")
         if worst.pattern == Cause.INTERMITTENT:
             verb = agree(len(numbers), "keeps pausing", "keep pausing")
-        on_host = sum(rank.node == host for rank in ranks.values())
-        whole_host = len(numbers) == on_host > 1
+        whole_host = 1 < len(numbers) == ranks.on_node(host)
         evidence = [_describe(n, suspects[n], ranks[n].window.enqueues) for n in numbers[:4]]
         if whole_host:
             evidence.append(f"Every rank on {host} is slow, which points at the machine.")
@@ -237,7 +237,7 @@ class Stragglers(PaceDetector):
         )
 
 
-def _assign_hosts(named: dict[int, _Suspect], ranks: dict[int, Rank]) -> None:
+def _assign_hosts(named: dict[int, _Suspect], ranks: Ranks) -> None:
     """Each of the first few hosts gets an incident of its own, and all further ones share one."""
     apart = {suspect.host for suspect in named.values() if suspect.host}
     for number, suspect in named.items():

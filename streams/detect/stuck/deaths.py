@@ -10,6 +10,7 @@ from rankwatch.events import UNKNOWN_SIGNAL
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.stuck.wait_graph import WaitGraph
+from rankwatch.streams.rows import CALL_FAILED
 from rankwatch.units import SECOND, to_ns
 
 FATAL_SIGNALS = frozenset({"SIGKILL", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", UNKNOWN_SIGNAL})
@@ -26,12 +27,9 @@ class Deaths:
     def __init__(self, view: View) -> None:
         self.view, self.ranks = view, view.ranks
         self.failed, self.leaving = view.seen[Condition.FAILED], view.seen[Condition.LEAVING]
-        alive = view.seen[Condition.ALIVE]
         self.victims = [n for n in self.failed if self.ranks[n].window.calls]
         """Ranks that failed inside a call."""
-        self.victims += [
-            n for n in alive if self.ranks[n].window.calls and self.ranks[n].has_failed_call
-        ]
+        self.victims += self.ranks.numbers(view.alive & self.ranks.having(CALL_FAILED))
         self.hold_ns = 0 if view.final else to_ns(view.rules.crash_hold_s)
         self.usual_stall_ns = view.attempt.pace.stall_ns(view.rules)
 

@@ -18,6 +18,7 @@ from rankwatch.streams.detect.base.finding import (
 from rankwatch.streams.detect.base.stacks import line_of
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.streams.detect.stuck.testimony import is_a_log
+from rankwatch.streams.rows import IN_CALL
 from rankwatch.units import SECOND, counted
 from rankwatch.windows import Signature
 
@@ -83,7 +84,7 @@ def _judge(
         )
     else:
         summary = f"Ranks disagree on call {position}, and no side has a majority."
-    in_call = (number for number, rank in view.ranks.items() if rank.window.calls)
+    in_call = view.ranks.numbers(view.ranks.having(IN_CALL))
     return Finding(
         kind=Kind.MISMATCH,
         cause=_difference(usual, sides[1][0]),

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from rankwatch.streams.detect.attempt.view import Condition, View
+from rankwatch.streams.detect.attempt.view import View
 from rankwatch.streams.detect.stuck.wait_graph import WaitGraph
+from rankwatch.streams.rows import IN_CALL, IN_OPAQUE
 from rankwatch.units import SECOND, to_ns
 
 
@@ -35,12 +36,16 @@ def find_stall(view: View) -> Stall | None:
     if view.attempt.pace.started:
         at_least_ns = view.stall_ns()
     ranks = view.ranks
-    waiters = [n for n in view.seen[Condition.ALIVE] if ranks[n].window.calls or ranks[n].opaque]
-    stalled = [number for number in waiters if ranks[number].window.quiet_ns >= at_least_ns]
-    if not stalled:
+    quiet_ns, waits = ranks.quiet_ns, view.alive & ranks.having(IN_CALL | IN_OPAQUE)
+    stalled = (waits & (quiet_ns >= at_least_ns)).nonzero()[0]
+    if not len(stalled):
         return None
     # Longest wait first, so that a root is reported with the call that it missed first.
-    graph = WaitGraph(view, sorted(stalled, key=lambda number: -ranks[number].window.quiet_ns))
-    waiters = [number for number in waiters if graph.position(number) or ranks[number].opaque]
-    wait_ns = max((ranks[number].window.quiet_ns for number in waiters), default=0)
+    graph = WaitGraph(view, ranks.numbers(stalled[(-quiet_ns[stalled]).argsort(kind="stable")]))
+    waiters = [
+        number
+        for number in ranks.numbers(waits)
+        if graph.blocked.get(number) or graph.position(number) or ranks[number].opaque
+    ]
+    wait_ns = int(view.quiet_ns(waiters).max(initial=0))
     return Stall(view, graph, waiters, wait_ns) if wait_ns >= at_least_ns else None

@@ -41,10 +41,7 @@ class Suspects:
         return self._any_moves(ahead)
 
     def _any_moves(self, numbers: Iterable[int]) -> bool:
-        windows = (
-            self.ranks[n].window for n in numbers if self.view.condition(n) is Condition.ALIVE
-        )
-        return any(window.quiet_ns < _ALSO_QUIET * self.threshold_ns for window in windows)
+        return bool((self.view.quiet_ns(numbers) < _ALSO_QUIET * self.threshold_ns).any())
 
     def _condition(self, number: int, call: Call) -> Condition:
         """A rank whose trace stopped while its group went on is unobserved, not at fault."""

@@ -1,19 +1,24 @@
 """The wait-for graph: who is in which call, and which ranks each call lacks.
 
 Its nodes are calls, not ranks, so its size grows with a group's members and not with their square.
+The members that plainly wait in a large group's call are found on arrays, and never read.
 """
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rankwatch.incidents import Wait
 from rankwatch.streams.detect.attempt.view import UNOBSERVED, Condition, View
+from rankwatch.streams.rows import name_key
 from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 _MAX_CALLS_PER_GROUP = 16
 _MAX_CHAIN = 12
 _SAMPLE, _LARGE_SAMPLE = 8, 256
+_LARGE_GROUP = 16
 _FEW_LANES = 8
 """So many are searched faster than they are indexed."""
 _CANNOT_WAIT = frozenset({*UNOBSERVED, Condition.UNRESPONSIVE, Condition.VANISHED})
@@ -37,7 +42,7 @@ class Call:
     """The members that have completed it."""
     waiters: list[int] = field(default_factory=list)
     counters: dict[int, Lane] = field(default_factory=dict)
-    """The other members' lanes for this sequence, where they have one."""
+    """For the missing and the finished members: their lane for this sequence, if they have one."""
 
     def behind_by(self, member: int) -> int:
         """How many earlier calls of this sequence a missing member has no record of."""
@@ -52,12 +57,13 @@ class WaitGraph:
     """All that the ranks in `starts` wait for, directly or through others."""
 
     def __init__(self, view: View, starts: Iterable[int]) -> None:
-        self._scene = view
+        self._view = view
         self._lanes: dict[int, dict[tuple[str, str, int | None], Lane]] = {}
         self._positions: dict[int, list[OpenCall]] = {}
         self._per_group: dict[str, int] = {}
         self._calls: dict[_Key, Call] = {}
-        self._queue: deque[Call] = deque()
+        self._queue: deque[tuple[Call, list[int]]] = deque()
+        """Calls, each with the members whose own waits are yet to be followed."""
         self.blocked: dict[int, list[Call]] = {}
         """The calls that each rank reached is in."""
         self.roots: dict[int, Call] = {}
@@ -65,7 +71,7 @@ class WaitGraph:
         for number in starts:
             self._enter(number)
         while self._queue:
-            self._follow(self._queue.popleft())
+            self._follow(*self._queue.popleft())
 
     @property
     def calls(self) -> Iterable[Call]:
@@ -90,13 +96,13 @@ class WaitGraph:
         """Ranks that have completed a call which this rank's window shows as open."""
         return {
             member
-            for call in self._scene.ranks[number].window.calls
+            for call in self._view.ranks[number].window.calls
             for member, theirs in self._partners(number, call, _LARGE_SAMPLE)
             if theirs.done > (call.begin.seq or 0)
         }
 
     def lane(self, number: int, op: str, name: str, peer: int | None = None) -> Lane | None:
-        rank = self._scene.ranks.get(number)
+        rank = self._view.ranks.get(number)
         lanes = rank.window.lanes if rank else []
         if len(lanes) <= _FEW_LANES:
             for lane in lanes:
@@ -127,7 +133,7 @@ class WaitGraph:
         return links[:_MAX_CHAIN][::-1]
 
     def _locate(self, number: int) -> list[OpenCall]:
-        window = self._scene.ranks[number].window
+        window = self._view.ranks[number].window
         # A rank that went on past a call that is over for its partners has lost that call's end.
         calls = [c for c in window.calls if not c.passed or self._ahead_by(number, c) <= 0]
         if not window.enqueues:
@@ -148,7 +154,7 @@ class WaitGraph:
 
     def _partners(self, number: int, call: OpenCall, most: int) -> list[tuple[int, Lane]]:
         """About `most` of the other members of a rank's call, each with its lane."""
-        lane = self._scene.ranks[number].window.lanes[call.lane]
+        lane = self._view.ranks[number].window.lanes[call.lane]
         if lane.peer is not None:
             others = [(lane.peer, self.lane(lane.peer, OPPOSITE[lane.op], lane.name, number))]
         else:
@@ -158,7 +164,7 @@ class WaitGraph:
         return [(member, theirs) for member, theirs in others if theirs]
 
     def _members(self, lane: Lane, number: int) -> tuple[str, list[int]]:
-        groups = self._scene.attempt.groups
+        groups = self._view.attempt.groups
         digest = groups.find(lane, number)
         return (digest, groups.by_digest[digest].members) if digest else (lane.name, [])
 
@@ -172,7 +178,7 @@ class WaitGraph:
                 calls.append(call)
 
     def _call(self, number: int, open_call: OpenCall) -> Call | None:
-        lane = self._scene.ranks[number].window.lanes[open_call.lane]
+        lane = self._view.ranks[number].window.lanes[open_call.lane]
         name, seq = open_call.begin.name, open_call.begin.seq or 0
         if lane.peer is None:
             digest, members = self._members(lane, number)
@@ -187,12 +193,32 @@ class WaitGraph:
             if self._per_group[key[0]] > _MAX_CALLS_PER_GROUP:
                 return None
         call = Call(describe(lane, name, seq), name, seq, lane.peer is None, members)
-        for member in members:
+        crowd, others = self._crowd(key, members) if call.collective else ([], members)
+        for member in others:
             if member != number:
                 self._sort_member(call, member, lane, number)
+        if call.finished:  # For some of the crowd, the call may be over and only its end lost.
+            for member in crowd:
+                if member != number:
+                    self._sort_member(call, member, lane, number)
+            call.missing.sort()
+            crowd, others = [], members
+        crowd = [member for member in crowd if member not in self.blocked]
+        call.waiters += crowd
+        self.blocked.update(dict.fromkeys(crowd, [call]))  # noqa: RUF024
         self._calls[key] = call
-        self._queue.append(call)
+        self._queue.append((call, others))
         return call
+
+    def _crowd(self, key: _Key, members: list[int]) -> tuple[list[int], list[int]]:
+        """The live members that wait in this collective and in nothing else, and the others."""
+        if len(members) < _LARGE_GROUP:
+            return [], members
+        ranks, numbers = self._view.ranks, np.array(members)
+        slots, waits = ranks.slots(numbers)
+        waits &= self._view.alive[slots] & (ranks.rows["call_seq"][slots] == key[1])
+        waits &= ranks.rows["call_group"][slots] == name_key(key[0])
+        return numbers[waits].tolist(), numbers[~waits].tolist()
 
     def _sort_member(self, call: Call, member: int, lane: Lane, waiter: int) -> None:
         if lane.peer is None:
@@ -205,17 +231,17 @@ class WaitGraph:
             call.missing.append(member)
         elif theirs.done > call.seq:
             call.finished.append(member)
-        elif (window := self._scene.ranks[member].window).enqueues and not any(
+        elif (window := self._view.ranks[member].window).enqueues and not any(
             window.lanes[at.lane] is theirs and (at.begin.seq or 0) >= call.seq
             for at in self.position(member)
         ):
             call.missing.append(member)  # It has enqueued the call, and its device is not there.
 
-    def _follow(self, call: Call) -> None:
+    def _follow(self, call: Call, members: list[int]) -> None:
         absent = set(call.missing)
         finished = set(call.finished)
-        for member in call.members:
-            condition = self._scene.condition(member)
+        for member in members:
+            condition = self._view.condition(member)
             if member in absent:
                 if condition in _CANNOT_WAIT or not self.position(member):
                     # A collective says more about where the rank should be than a send does.

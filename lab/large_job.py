@@ -16,11 +16,13 @@ from itertools import count
 from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk
-from rankwatch.events import Begin, End, Event, Exit, Group, Heartbeat, Meta
+from rankwatch.events import Begin, End, Event, Exit, Group, Heartbeat, Meta, Note
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.join.lanes import identify
+from rankwatch.streams.join.sheets import merged
 from rankwatch.units import SECOND
 from rankwatch.windows import Windows
+from rankwatch.wire import frames
 
 PER_NODE = 8
 CULPRIT = 5
@@ -28,6 +30,11 @@ _MODELS = 5
 _MS = SECOND // 1000
 _COMPUTE_NS = 850 * _MS
 _SLOW_FACTOR = 1.3
+_STACK_AFTER_NS = 3 * SECOND
+_CALLERS = [f"/workspace/trainer/loop.py:{100 + 7 * depth} in level_{depth}" for depth in range(14)]
+_IN_THE_LOADER = ["/workspace/trainer/data.py:41 in read_shard", *_CALLERS]
+_IN_A_CALL = ["/workspace/trainer/parallel.py:88 in reduce", *_CALLERS]
+_PARTITIONS = 8
 _ACROSS_NODES = (
     ("dp", "reduce_scatter_tensor", 1 << 30),
     ("dp", "all_gather_into_tensor", 1 << 30),
@@ -95,22 +102,33 @@ class LargeJob:
             yield self._as_node(models[self._model_of(node)], node)
 
     def windows(self, now_ns: int) -> Iterator[Windows]:
-        """What the join stage makes of those batches. Each message is valid until the next."""
+        """What the join stage makes of those batches."""
         for node, chunks in enumerate(self._read(now_ns)):
             self._joiner.apply(self._as_node(chunks, node), now_ns)
         models = self._joiner.flush(now_ns, force=True)
-        for node in range(self.nodes):
-            message = models[self._model_of(node)]
-            message.host, message.partition = f"node-{node}", node % 8
-            members = (self._groups(node * PER_NODE)[0].ranks[0],)
-            digest, ranks = identify("tp", members)
-            if message.groups:
-                del message.groups[message.windows[0].lanes[0].digest]
-                message.groups[digest] = ranks
-            for rank, window in enumerate(message.windows, node * PER_NODE):
-                window.meta = self._meta(rank, window.meta.ts)
-                window.lanes[0].digest = digest
-            yield message
+        return (self._copy(models[self._model_of(node)], node) for node in range(self.nodes))
+
+    def frames(self, now_ns: int, turns: int = 4) -> list[list[bytes]]:
+        """Those windows as the workers of eight partitions send them, in so many turns."""
+        windows = list(self.windows(now_ns))
+        sends = [windows[at :: turns * _PARTITIONS] for at in range(turns * _PARTITIONS)]
+        encoded = [[f for message in merged(send) for f in frames(message)] for send in sends]
+        return [sum(encoded[turn::turns], []) for turn in range(turns)]  # noqa: RUF017
+
+    def _copy(self, model: Windows, node: int) -> Windows:
+        digest, ranks = identify("tp", (self._groups(node * PER_NODE)[0].ranks[0],))
+        theirs = model.windows[0].lanes[0].digest
+        groups = {key: value for key, value in model.groups.items() if key != theirs}
+        windows = [
+            replace(
+                window,
+                meta=self._meta(rank, window.meta.ts),
+                lanes=[replace(window.lanes[0], digest=digest), *window.lanes[1:]],
+            )
+            for rank, window in enumerate(model.windows, node * PER_NODE)
+        ]
+        groups |= {digest: ranks} if model.groups else {}
+        return Windows(model.job, f"node-{node}", windows, groups, partition=node % _PARTITIONS)
 
     def _model_of(self, node: int) -> int:
         return node and 1 + (node - 1) % (_MODELS - 1)
@@ -181,6 +199,10 @@ class LargeJob:
         for trace in traces:
             beats = range(plan.start_ns + SECOND // 2, end_ns, SECOND)
             trace.events += [Heartbeat(ts + trace.skew_ns) for ts in beats]
+            if self.hung_ns is not None:
+                stack = _IN_THE_LOADER if trace.slows else _IN_A_CALL
+                ts = self.hung_ns + _STACK_AFTER_NS + trace.skew_ns
+                trace.events.append(Note(ts, "stack", stack[0], stack))
             trace.events.sort(key=_time)
 
     def _layers(self, model: list[_Trace], now_ns: int, step: int) -> int:

@@ -1,0 +1,250 @@
+"""The ranks of an attempt, both as objects for the rules and as arrays for all that scans them.
+
+A window that comes in a sheet only updates the arrays. It is unpacked when somebody asks for its
+rank, so a healthy rank costs no Python at all, and a rule may still read any rank that it likes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, KeysView, Mapping
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
+
+from rankwatch.streams import rows as row
+from rankwatch.streams.arrays import Flags, Ints
+from rankwatch.streams.detect.base.clock import observe_all
+from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.rows import ROW, Rows
+from rankwatch.windows import Mark, Sheet, unpack_windows
+
+HEARD = np.dtype(
+    [
+        (name, "<i8")
+        for name in (
+            *("heard_ns", "has_offset", "offset_ns", "candidate_ns", "steady"),
+            *("has_mark", "mark_index", "mark_end_ns", "mark_wall_ns", "mark_wait_ns"),
+        )
+    ]
+)
+"""What `Rank` holds besides its window."""
+PACE = np.dtype([(name, float) for name in ("excess", "usual_own_ns", "recent_own_ns")])
+"""Written by the detectors of pace. The objects get it only in `settle`."""
+
+_DATED = row.EXITED | row.GOODBYE | row.TIMED_OUT
+"""We note when we first see one of these, so a window that changes one is read at once."""
+
+
+class Ranks(Mapping[int, Rank]):
+    """By number. Each has a slot, its index in the arrays, in the order in which they came.
+
+    Call `changed` after changing a rank.
+    """
+
+    def __init__(self, ranks: dict[int, Rank]) -> None:
+        self.looks = 0
+        """How often a rank was asked for, as a measure of the work that the rules have done."""
+        self._ranks = ranks
+        self._start()
+
+    def _start(self) -> None:
+        self.highest = max(self._ranks, default=None)
+        self._slots = {number: slot for slot, number in enumerate(self._ranks)}
+        self._rows, self._heard, self._pace = (np.zeros(0, kind) for kind in (ROW, HEARD, PACE))
+        self._changed = set(self._ranks)
+        """Those whose object is newer than the arrays."""
+        self._added = set(self._ranks)
+        self._unread: dict[int, bytes] = {}
+        """Those whose arrays are newer than the object, each with its host's packed windows."""
+        self._order: tuple[Ints, Ints] | None = None
+
+    def __getitem__(self, number: int) -> Rank:
+        self.looks += 1
+        if number in self._unread:
+            self._read(self._unread[number])
+        return self._ranks[number]
+
+    def __contains__(self, number: object) -> bool:
+        return number in self._ranks
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def keys(self) -> KeysView[int]:
+        return self._ranks.keys()
+
+    def add(self, number: int, rank: Rank) -> None:
+        """It replaces any that has this number."""
+        if number not in self._slots:
+            self._slots[number], self._order = len(self._slots), None
+            self.highest = max(number, self.highest or 0)
+        self._ranks[number] = rank
+        self._unread.pop(number, None)
+        self._added.add(number)
+        self._changed.add(number)
+
+    def changed(self, number: int) -> None:
+        self._changed.add(number)
+
+    def take_out(self, numbers: list[int]) -> dict[int, Rank]:
+        self.settle()
+        taken = {number: self._ranks.pop(number) for number in numbers}
+        self._start()
+        return taken
+
+    def settle(self) -> None:
+        """Bring every object up to date, as a report or a snapshot needs it."""
+        for packed in dict.fromkeys(self._unread.values()):
+            self._read(packed)
+        for rank, (excess, usual, recent) in zip(
+            self._ranks.values(), self.pace.tolist(), strict=True
+        ):
+            rank.excess = excess if excess == excess else None
+            rank.usual_own_ns, rank.recent_own_ns = usual, recent
+
+    @property
+    def rows(self) -> Rows:
+        self._update_arrays()
+        return self._rows[: len(self._slots)]
+
+    @property
+    def heard(self) -> Rows:
+        self._update_arrays()
+        return self._heard[: len(self._slots)]
+
+    @property
+    def pace(self) -> Rows:
+        self._update_arrays()
+        return self._pace[: len(self._slots)]
+
+    @property
+    def quiet_ns(self) -> Ints:
+        rows = self.rows
+        quiet_ns: Ints = rows["now_ns"] - rows["progress_ns"]
+        return quiet_ns
+
+    def having(self, flags: int) -> Flags:
+        """Which ranks have any of these flags of `rows`."""
+        found: Flags = self.rows["flags"] & flags != 0
+        return found
+
+    def numbers(self, which: Flags | Ints) -> list[int]:
+        numbers: list[int] = self.rows["rank"][which].tolist()
+        return numbers
+
+    def slots(self, numbers: Iterable[int] | Ints) -> tuple[Ints, Flags]:
+        """Each number's slot, and whether it has one. There must be some rank."""
+        if not isinstance(numbers, np.ndarray):
+            numbers = np.fromiter(numbers, np.int64)
+        if self._order is None:
+            order = self.rows["rank"].argsort(kind="stable")
+            self._order = self.rows["rank"][order], order
+        known, order = self._order
+        places = np.minimum(known.searchsorted(numbers), len(known) - 1)
+        return order[places], known[places] == numbers
+
+    def on_node(self, node: str) -> int:
+        """How many ranks run there."""
+        self._update_arrays()
+        return self._nodes[node]
+
+    @cached_property
+    def _nodes(self) -> Counter[str]:
+        return Counter(rank.node for rank in self._ranks.values())
+
+    def take_rows(self, sheet: Sheet, rows: Rows, offered: Flags, now_ns: int) -> Flags:
+        """Takes those offered that only carry on from a rank's last window, and tells which."""
+        slots, taken = self.slots(rows["rank"])
+        known = self.rows[slots]
+        taken &= offered & (rows["process"] == known["process"])
+        taken &= (rows["started_ns"] == known["started_ns"]) & (rows["spans"] >= known["spans"])
+        taken &= (rows["now_ns"] >= known["now_ns"]) & (rows["last_ns"] >= known["last_ns"])
+        taken &= (rows["flags"] ^ known["flags"]) & _DATED == 0
+        has_news = (rows["last_ns"] > known["last_ns"])[taken]
+        slots, rows = slots[taken], rows[taken]
+
+        heard = self._heard[slots]
+        heard["heard_ns"] = now_ns
+        observe_all(heard, has_news, now_ns - rows["now_ns"], rows["flags"] & row.BEHIND != 0)
+        self._rows[slots], self._heard[slots] = rows, heard
+        hosts = np.array(sheet.hosts, object).repeat(sheet.counts)
+        self._unread.update(zip(rows["rank"].tolist(), hosts[taken].tolist(), strict=True))
+        return taken
+
+    def take_marks(self, index: int, marks: Rows, offered: Flags) -> Flags:
+        """Notes those offered that are later than their rank's last, and tells which."""
+        slots, heard = self.slots(marks["rank"])[0], self._heard
+        last_ns = heard["mark_end_ns"][slots]
+        # Lines without times that were read at once all have the same time.
+        later = (marks["end_ns"] > last_ns) | (heard["has_mark"][slots] == 0)
+        later |= (marks["end_ns"] == last_ns) & (index > heard["mark_index"][slots])
+        taken: Flags = offered & later
+        slots = slots[taken]
+        heard["has_mark"][slots], heard["mark_index"][slots] = 1, index
+        for field in ("end_ns", "wall_ns", "wait_ns"):
+            heard[f"mark_{field}"][slots] = marks[field][taken]
+        return taken
+
+    def _read(self, packed: bytes) -> None:
+        windows = unpack_windows(packed).windows
+        unread, ranks = self._unread, self._ranks
+        newest = [unread.get(window.meta.rank or 0) is packed for window in windows]
+        for window in compress(windows, newest):
+            number = window.meta.rank or 0
+            rank = ranks[number]
+            known = rank.window.meta
+            if window.meta != known and window.meta.process != known.process:
+                continue  # An earlier process of that rank, on the same host.
+            del unread[number]
+            window.meta, window.marks = known, _NOTHING
+            for lane in window.lanes:
+                lane.calls = lane.signatures = _NOTHING
+            rank.window, clock = window, rank.clock
+            rank.heard_ns, has_offset, offset_ns, clock.candidate_ns, clock.steady, *mark = (
+                self._heard.item(self._slots[number])
+            )
+            clock.offset_ns = offset_ns if has_offset else None
+            if mark[0]:
+                rank.mark = _bare_mark(*mark[1:])
+
+    def _update_arrays(self) -> None:
+        if not self._changed:
+            return
+        if len(self._slots) > len(self._rows):
+            room = max(len(self._slots), len(self._rows) * 3 // 2)
+            arrays = self._rows, self._heard, self._pace
+            self._rows, self._heard, self._pace = (np.resize(array, room) for array in arrays)
+        rows: list[int] = []
+        heard: list[int] = []
+        for number in self._changed:
+            rank = self._ranks[number]
+            rows += row.row_of(
+                rank.window, rank.origin, rank.partition, rank.goodbye_ns is not None
+            )
+            clock, mark = rank.clock, rank.mark
+            heard += rank.heard_ns, clock.offset_ns is not None, clock.offset_ns or 0
+            heard += clock.candidate_ns, clock.steady
+            heard += (1, mark.index, mark.end_ns, mark.wall_ns, mark.wait_ns) if mark else _NO_MARK
+        slots = [self._slots[number] for number in self._changed]
+        self._rows[slots] = np.frombuffer(row.packed(rows), ROW)
+        self._heard[slots] = np.frombuffer(row.packed(heard), HEARD)
+        for number in self._added:
+            rank = self._ranks[number]
+            excess = np.nan if rank.excess is None else rank.excess
+            self._pace[self._slots[number]] = excess, rank.usual_own_ns, rank.recent_own_ns
+        if self._added:
+            vars(self).pop("_nodes", None)
+        self._changed, self._added = set(), set()
+
+
+def _bare_mark(index: int, end_ns: int, wall_ns: int, wait_ns: int) -> Mark:
+    """All that is asked of a rank's last mark."""
+    return Mark(index, end_ns, wall_ns, wait_ns, 0, 0, _NOTHING, _NOTHING, None, 0, False, False)
+
+
+_NO_MARK = (0,) * 5
+_NOTHING: list = []  # type: ignore[type-arg]
+"""Stands for what has been taken out of a window."""

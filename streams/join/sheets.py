@@ -1,0 +1,127 @@
+"""Merges the windows of a job's hosts into sheets, and compares their calls on the way."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from rankwatch.packing import pack
+from rankwatch.streams.rows import MarkRows, packed, row_of
+from rankwatch.windows import GroupCalls, Lane, Sheet, Signature, StepMarks, Window, Windows
+
+FEWEST_WINDOWS = 16
+"""The detect stage reads fewer faster one by one."""
+_MOST_BYTES = 3 << 19
+"""Of packed windows. With their rows, they compress to well under Kafka's limit."""
+
+
+def merged(messages: list[Windows]) -> Iterator[Windows | Sheet]:
+    """The same news in fewer messages. No process may have two windows among them."""
+    by_job: defaultdict[str, list[Windows]] = defaultdict(list)
+    for message in messages:
+        if message.windows and not message.skips and all(map(_fits_a_row, message.windows)):
+            by_job[message.job].append(message)
+        else:
+            yield message
+    for hosts in by_job.values():
+        if sum(len(host.windows) for host in hosts) < FEWEST_WINDOWS:
+            yield from hosts
+        else:
+            yield from _sheets(hosts)
+
+
+def _fits_a_row(window: Window) -> bool:
+    meta = window.meta
+    if meta.rank is None or meta.gaps or meta.source != Sheet.SOURCE:
+        return False
+    for lane in window.lanes:
+        if lane.seat or (lane.calls and not lane.digest):
+            return False  # The detect stage has yet to learn its group's members.
+    return len(window.marks) < 2 or all(a.index < b.index for a, b in pairwise(window.marks))
+
+
+def _sheets(hosts: Iterable[Windows]) -> Iterator[Sheet]:
+    draft = _Draft()
+    for host in hosts:
+        draft.add(host)
+        if draft.size >= _MOST_BYTES:
+            yield draft.sheet(host.job)
+            draft = _Draft()
+    if draft.size:
+        yield draft.sheet(host.job)
+
+
+@dataclass(slots=True)
+class _Agreed:
+    """Consecutive calls of a group, on which some of its members agree."""
+
+    first: int
+    calls: list[Signature]
+    members: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def admits(self, first: int, calls: list[Signature]) -> bool:
+        """Takes in calls that touch these, and are equal where they overlap."""
+        ours, at = self.calls, first - self.first
+        if at < 0:
+            if -at > len(calls) or calls[-at : len(ours) - at] != ours[: len(calls) + at]:
+                return False
+            self.first, self.calls = first, calls + ours[len(calls) + at :]
+        elif at > len(ours) or ours[at : at + len(calls)] != calls[: len(ours) - at]:
+            return False
+        else:
+            ours += calls[len(ours) - at :]
+        return True
+
+    def spelled(self, digest: str) -> GroupCalls:
+        codes = {signature: code for code, signature in enumerate(dict.fromkeys(self.calls))}
+        calls = list(map(codes.__getitem__, self.calls))
+        return GroupCalls(digest, self.first, calls, list(codes), self.members)
+
+
+class _Draft:
+    def __init__(self) -> None:
+        self.size = 0
+        self._hosts: list[bytes] = []
+        self._counts: list[int] = []
+        self._rows: list[int] = []
+        self._row = 0
+        self._steps: defaultdict[int, MarkRows] = defaultdict(MarkRows)
+        self._calls: dict[str, list[_Agreed]] = {}
+        self._signatures: dict[Signature, Signature] = {}
+        """One object for equal signatures, so that lists of them compare at a glance."""
+        self._declared: list[tuple[int, str]] = []
+
+    def add(self, host: Windows) -> None:
+        for window in host.windows:
+            self._rows += row_of(window, host.origin, host.partition, host.goodbye)
+            for mark in window.marks:
+                self._steps[mark.index].add(window.meta.rank or 0, self._row, mark, window.lanes)
+            for lane in window.lanes:
+                if lane.calls:
+                    self._add_calls(lane)
+            self._row += 1
+        if host.groups:
+            used = {lane.digest for window in host.windows for lane in window.lanes}
+            self._declared += [(len(self._hosts), d) for d in host.groups if d in used]
+        self._hosts.append(pack(host))
+        self._counts.append(len(host.windows))
+        self.size += len(self._hosts[-1])
+
+    def _add_calls(self, lane: Lane) -> None:
+        signatures = list(map(self._signatures.setdefault, lane.signatures, lane.signatures))
+        calls, first = list(map(signatures.__getitem__, lane.calls)), lane.entered - len(lane.calls)
+        runs = self._calls.setdefault(lane.digest, [])
+        if not runs or not runs[-1].admits(first, calls):
+            runs.append(_Agreed(first, calls))
+        runs[-1].members.append((self._row, first, lane.entered))
+
+    def sheet(self, job: str) -> Sheet:
+        return Sheet(
+            job,
+            self._hosts,
+            self._counts,
+            packed(self._rows),
+            [StepMarks(index, *self._steps[index].packed()) for index in sorted(self._steps)],
+            [run.spelled(digest) for digest, runs in self._calls.items() for run in runs],
+            self._declared,
+        )

@@ -1,0 +1,101 @@
+"""Windows that come in sheets must give the very reports and changes that single ones do."""
+
+import random
+from itertools import chain
+
+import pytest
+
+from lab.large_job import LargeJob, Plan
+from rankwatch.units import SECOND
+from tests.support.records import EPOCH
+from lab.sim import FAULTS, draw_case, with_late_hosts
+from rankwatch import wire
+from rankwatch.rules import Rules
+from rankwatch.streams.detect.base import ranks
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.detect.stuck import wait_graph
+from rankwatch.streams.join import sheets
+from rankwatch.streams.join.joiner import Joiner
+from rankwatch.windows import Pulse, Sheet, unpack_windows
+from rankwatch.wire import WINDOWS, frames
+
+RULES = Rules()
+
+
+def join(slices):
+    """For each slice, its time and the frames of its windows."""
+    joiner = Joiner()
+    for now_ns, batches in slices:
+        early = [[message] for batch in batches for message in joiner.apply(batch, now_ns)]
+        sends = [*filter(None, early), joiner.flush(now_ns, force=True)]
+        yield now_ns, [[WINDOWS.encode(message) for message in send] for send in sends]
+
+
+def in_the_same_order(messages):
+    for message in sheets.merged(messages):
+        yield from map(unpack_windows, message.hosts) if isinstance(message, Sheet) else [message]
+
+
+def judge(joined, merge, seed):
+    """What a worker would publish, where some messages are lost or repeated and it is replaced."""
+    detect, dice, said = Judge(lambda job: RULES), random.Random(seed), []
+    before = []
+    for now_ns, sends in joined:
+        chance = dice.random()
+        for send in [] if chance < 0.01 else sends + before * (chance > 0.95):
+            for message in merge([*map(WINDOWS.decode, send)]):
+                for frame in frames(message):
+                    detect.apply(WINDOWS.decode(frame), now_ns)
+        before = sends
+        detect.apply(Pulse([0]), now_ns)
+        said.append(detect.tick_job("sim", now_ns))
+        if dice.random() < 0.1:
+            said.append(detect.reports(now_ns, force=True))
+        if dice.random() < 0.03:
+            detect = Judge(lambda job: RULES, detect.snapshot())
+        assert not detect.errors
+    return [*said, detect.reports(now_ns, force=True)]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_fault_is_judged_alike(fault, monkeypatch):
+    run = draw_case(fault, f"sheets {fault}", {8: 3, 16: 2, 32: 1})
+    joined = list(join(with_late_hosts(run.slices(), str(fault))))
+    monkeypatch.setattr(sheets, "FEWEST_WINDOWS", 1)
+    monkeypatch.setattr(wait_graph, "_LARGE_GROUP", 10**9)
+    singly = judge(joined, in_the_same_order, str(fault))
+
+    monkeypatch.setattr(wait_graph, "_LARGE_GROUP", 2)
+    assert judge(joined, sheets.merged, str(fault)) == singly
+
+
+def test_a_large_job_is_judged_without_reading_its_healthy_ranks(monkeypatch):
+    read = set()
+
+    def noting(packed):
+        windows = unpack_windows(packed)
+        read.add(windows.host)
+        return windows
+
+    monkeypatch.setattr(ranks, "unpack_windows", noting)
+    job = LargeJob(Plan(1024, 48, EPOCH, slow_steps=range(12, 30), hang_step=30))
+    detect, incidents = Judge(lambda job: RULES), {}
+    for now_ns in range(EPOCH + SECOND, EPOCH + 48 * SECOND, SECOND):
+        for frame in chain(*job.frames(now_ns)):
+            detect.apply(WINDOWS.decode(frame), now_ns)
+        incidents |= {change.incident.kind: change.incident for change in detect.tick(now_ns)}
+
+    assert {kind: i.culprits for kind, i in incidents.items()} == {"straggler": [5], "hang": [5]}
+    assert len(incidents["hang"].waiting) == 1023
+    assert [len(stack.ranks) for stack in incidents["hang"].stacks] == [1, 1023]
+    assert "node-0" in read
+    assert len(read) < 128 / 4
+
+
+def test_a_sheet_too_large_for_kafka_goes_host_by_host(monkeypatch):
+    *_, (_, sends) = join(draw_case(None, 1, {32: 1}).slices())
+    hosts = [*map(WINDOWS.decode, sends[-1])]
+    (sheet,) = sheets.merged(hosts)
+    assert isinstance(sheet, Sheet)
+    monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", len(WINDOWS.encode(sheet)) - 1)
+    assert [*map(WINDOWS.decode, frames(sheet))] == hosts
