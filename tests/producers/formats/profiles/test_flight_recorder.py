@@ -5,6 +5,7 @@ import pytest
 
 from rankwatch.events import Begin, End, Group, Meta, Timeout
 from rankwatch.limits import MAX_GROUPS
+from rankwatch.ranks import compress
 from tests.support.profiles import MS, begins, dump, entry, saved_forms
 from tests.support.records import EPOCH, decode
 from tests.support.tailing import Bench
@@ -48,6 +49,16 @@ def test_the_rank_comes_from_the_path(path, rank):
 
 def test_the_groups_may_tell_the_rank():
     assert read(dump([], GROUPS | {"8": ("TP", [2, 3])}), "dump")[1][0].rank == 3
+
+
+@pytest.mark.parametrize(
+    "ranks", [[1, 3], [1, 3, 5], [1, 3, 6], [1, 3, 4, 7], [5, 3, 1], [1, 1, 1]]
+)
+def test_members_keep_their_order_however_they_are_spaced(ranks):
+    send = entry(1, f"nccl:send 0->{len(ranks) - 1}", False, PIPELINE)
+    events = read(dump([send], {"0": ("", list(range(8))), "7": ("PP", ranks)}))[1]
+    assert events[2].ranks == compress(sorted(set(ranks)))
+    assert begins(events)[0].peer == ranks[-1]
 
 
 def test_pending_transfers_are_numbered_by_global_peer_and_direction():
