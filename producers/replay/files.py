@@ -148,7 +148,8 @@ def read_head(path: Path, size: int) -> TraceFile:
     for meta, events in reading.segments(_HEAD_PIECE_BYTES):
         segments.append(Segment(meta, events))
         sample = samples.setdefault(meta.process, Sample(meta))
-        sample.observe(events)
+        if not _is_dump(reading, meta):  # Dumps are played at one moment, whatever their clocks.
+            sample.observe(events)
         opening = openings.setdefault(meta.process, [])
         for event in events:
             if len(opening) == _OPENING_EVENTS:
@@ -173,10 +174,14 @@ def read_head(path: Path, size: int) -> TraceFile:
     if not reading.decoder.whole:
         keep = read_to_the_end and _is_sparse(reading, seen)
         return file._replace(whole=Whole(reading, segments)) if keep else file
-    if "history" in first.meta.gaps:
+    if _is_dump(reading, first.meta):
         last_ns = max((event.ts for event in segments[-1].events), default=first.meta.ts)
         file = file._replace(dumped_ns=last_ns)
     return file._replace(whole=Whole(reading, segments))
+
+
+def _is_dump(reading: Reading, meta: Meta) -> bool:
+    return reading.decoder.whole and "history" in meta.gaps
 
 
 def _is_sparse(reading: Reading, events: int) -> bool:
