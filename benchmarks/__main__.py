@@ -12,11 +12,12 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import analyze, memory, scale, tail, worker
+from benchmarks import analyze, dumps, memory, scale, tail, worker
 from benchmarks.harness import QUICK, Bench, Figure, Sizes, WrongResult
 
 PARTS = {
     "analyze": analyze.measure,
+    "dumps": dumps.measure,
     "tail": tail.measure,
     "worker": worker.measure,
     "memory": memory.measure,

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, get_args
 
 from benchmarks.backlog import Shape, write_backlog
+from lab import dense_job, sparse_job
 from lab.cluster import Cluster
-from lab.dense_job import write_job
 from rankwatch.units import SECOND
 from scripts.localservices import Kafka, Redis
 
 T = TypeVar("T")
 
 DENSE_RANKS, DENSE_CALLS = 8, 1000
-SPARSE_RANKS, SPARSE_CALLS = 64, 4
-"""Each with the calls of a rank in a step of a second."""
+"""The calls are those of a rank in a step of a second."""
+SPARSE_RANKS = 64
 _STEPS_TO_NAME_A_STRAGGLER = 40
 
 SAME_MEMORY = 1.05
@@ -48,12 +48,14 @@ class Sizes:
     watch_s: int = 15
     """How long a process is watched at a live pace."""
     live_ranks: int = 1024
-    live_dense_ranks: int = 48
-    ranks: tuple[int, int] = (1024, 16_384)
+    live_dense_ranks: int = 512
+    ranks: int = 131_072
     jobs: int = 1000
 
 
-QUICK = Sizes(lines=500_000, repeats=1, watch_s=5, live_ranks=256, ranks=(256, 2048), jobs=100)
+QUICK = Sizes(
+    lines=500_000, repeats=1, watch_s=5, live_ranks=256, live_dense_ranks=128, ranks=8192, jobs=100
+)
 
 
 class Lap(NamedTuple):
@@ -99,18 +101,20 @@ class Bench:
     @cached_property
     def backlog(self) -> Backlog:
         """The dense job."""
-        return self._simulate("backlog", DENSE_RANKS, DENSE_CALLS, self.sizes.lines)
+        return self._dense("backlog", self.sizes.lines)
 
     @cached_property
     def tenth(self) -> Backlog:
         """The same job, run for a tenth as long."""
-        return self._simulate("tenth", DENSE_RANKS, DENSE_CALLS, self.sizes.lines // 10)
+        return self._dense("tenth", self.sizes.lines // 10)
 
     @cached_property
     def other_shapes(self) -> dict[str, Backlog]:
         """The sparse job, and two shapes of a recorded one. Each is a fifth as long."""
         lines = self.sizes.lines // 5
-        backlogs = {"sparse": self._simulate("sparse", SPARSE_RANKS, SPARSE_CALLS, lines)}
+        folder, steps, start_ns = self._plan("sparse", lines, SPARSE_RANKS, sparse_job.CALLS)
+        written = sparse_job.write_job(folder, SPARSE_RANKS, steps, start_ns, slow_rank=5)
+        backlogs = {"sparse": Backlog(folder, written)}
         for shape in get_args(Shape):
             folder = self.folder / shape
             folder.mkdir()
@@ -135,12 +139,18 @@ class Bench:
         address = kafka or self.kafka.address
         return Cluster(self.folder / prefix, kafka=address, redis=self.redis.url, prefix=prefix)
 
-    def _simulate(self, name: str, ranks: int, calls: int, lines: int) -> Backlog:
-        folder = self.folder / name
-        folder.mkdir()
+    def _dense(self, name: str, lines: int) -> Backlog:
+        folder, steps, start_ns = self._plan(name, lines, DENSE_RANKS, DENSE_CALLS)
+        written = dense_job.write_job(
+            folder, DENSE_RANKS, steps, DENSE_CALLS, start_ns, slow_rank=5
+        )
+        return Backlog(folder, written)
+
+    def _plan(self, name: str, lines: int, ranks: int, calls: int) -> tuple[Path, int, int]:
+        """The folder, steps and start of a job with about so many lines, which has just ended."""
+        (self.folder / name).mkdir()
         steps = max(lines // (2 * ranks * (calls + 2)), _STEPS_TO_NAME_A_STRAGGLER)
-        start_ns = time.time_ns() - steps * 5 // 4 * SECOND
-        return Backlog(folder, write_job(folder, ranks, steps, calls, start_ns, slow_rank=5))
+        return self.folder / name, steps, time.time_ns() - steps * 5 // 4 * SECOND
 
 
 def growth(label: str, short: list[Lap], long: list[Lap]) -> Figure:

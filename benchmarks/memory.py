@@ -21,8 +21,8 @@ from benchmarks.harness import (
     in_new_process,
     peak_mb,
 )
-from lab.large_job import CULPRIT, PER_NODE, LargeJob, Plan
 from lab.cluster import Cluster
+from lab.large_job import CULPRIT, PER_NODE, LargeJob, Plan
 from lab.processes import wait_until
 from rankwatch.batches import Batch
 from rankwatch.settings import Settings

@@ -4,6 +4,7 @@ The job starts, runs well, has a straggler, and then hangs. Its windows are made
 join's own code, and published at a live pace.
 """
 
+import gc
 import os
 import time
 from collections.abc import Iterator
@@ -33,13 +34,14 @@ Second = list[list[bytes]]
 
 
 def _seconds(plan: Plan, shares: int, share: int) -> dict[int, Second]:
+    gc.disable()
     job, made = LargeJob(plan), {}
     for second in range(1, plan.seconds):
         now_ns = plan.start_ns + second * SECOND
         if second % shares == share:
             made[second] = job.frames(now_ns, _TURNS)
         else:
-            job.windows(now_ns)
+            job.join(now_ns)
     return made
 
 
@@ -51,7 +53,9 @@ def prepare(ranks: int) -> tuple[list[Second], float]:
     with ProcessPoolExecutor(cores) as pool:
         for some in pool.map(partial(_seconds, plan, cores), range(cores)):
             made |= some
-    return [made[key] for key in sorted(made)], (LargeJob(plan).hung_ns - plan.start_ns) / SECOND - 1
+    return [made[key] for key in sorted(made)], (
+        LargeJob(plan).hung_ns - plan.start_ns
+    ) / SECOND - 1
 
 
 def _play(cluster: Cluster, seconds: list[Second], began: float) -> list[float]:
@@ -97,7 +101,10 @@ def run(cluster: Cluster, ranks: int, seconds: list[Second], hung_s: float) -> I
         found = {i.kind: i.culprits for i in job.incidents} if (job := cluster.job()) else {}
         return found if "hang" in found else None
 
-    if (found := wait_until(verdicts, 60, "the report")) != {"straggler": [CULPRIT], "hang": [CULPRIT]}:
+    if (found := wait_until(verdicts, 60, "the report")) != {
+        "straggler": [CULPRIT],
+        "hang": [CULPRIT],
+    }:
         raise WrongResult(f"the worker misjudged {ranks:,} ranks: {found}"[:400])
     name = f"detect in a `worker`, {ranks:,} ranks"
     phases = {

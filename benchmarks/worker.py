@@ -3,14 +3,17 @@
 Its CPU time is counted from the moment that it is given its partitions.
 """
 
+import math
 import time
 from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import msgspec
-import orjson
+from kafka import KafkaProducer
+from msgspec.structs import replace
 
 from benchmarks.floor import floor_beside
 from benchmarks.harness import (
@@ -24,18 +27,20 @@ from benchmarks.harness import (
     growth,
     peak_mb,
 )
-from lab.large_job import LargeJob, Plan
 from benchmarks.tail import ship
 from lab.cluster import Cluster
 from lab.dense_job import NODE_RANKS, write_job
+from lab.large_job import LargeJob, Plan
 from lab.processes import wait_until
 from rankwatch.batches import Batch, Chunk
-from rankwatch.events import End, Event
-from rankwatch.producers.kafka.client import Publisher
-from rankwatch.units import SECOND, to_ns
+from rankwatch.events import End, Event, Group
+from rankwatch.producers.tailer.roster import HEARTBEAT_NS
+from rankwatch.units import to_ns
+from rankwatch.wire import BATCHES, frames
 
-_PREPARE_S = 15
-_WARM_UP_S = 3
+_WARM_UP_S = 6
+_KEEPS_UP_S = 5
+"""A worker whose last report takes longer had fallen behind, and its time means nothing."""
 _PATIENCE_S = 600
 
 
@@ -67,25 +72,40 @@ def measure(bench: Bench) -> Iterator[Figure]:
 
 
 class _DenseJob:
-    """The dense job's events, in the batches that its tailers would send."""
+    """The dense job's events, in the batches that its tailers would send.
+
+    One node is simulated. The others are copies, each with a tensor-parallel group of its own.
+    """
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         folder.mkdir()
-        write_job(folder, plan.ranks, plan.seconds, DENSE_CALLS, plan.start_ns)
+        write_job(folder, NODE_RANKS, plan.seconds, DENSE_CALLS, plan.start_ns)
         decode = msgspec.json.Decoder(Event).decode_lines
-        self._events = [decode((folder / f"rank{n}.jsonl").read_bytes()) for n in range(plan.ranks)]
-        self._sent = [0] * plan.ranks
+        traces = [decode((folder / f"rank{n}.jsonl").read_bytes()) for n in range(NODE_RANKS)]
+        self._metas = [trace[0] for trace in traces]
+        self._events = [[e for e in trace[1:] if type(e) is not Group] for trace in traces]
+        self._sent = [0] * NODE_RANKS
+        self._world = plan.ranks
         self.nodes = plan.ranks // NODE_RANKS
 
     def batches(self, now_ns: int) -> Iterator[Batch]:
-        for first in range(0, len(self._events), NODE_RANKS):
-            chunks = [self._chunk(rank, now_ns) for rank in range(first, first + NODE_RANKS)]
-            yield Batch("dense", chunks[0].meta.host, chunks)
+        chunks = [self._chunk(local, now_ns) for local in range(NODE_RANKS)]
+        for node in range(self.nodes):
+            yield Batch("dense", f"node-{node}", [self._on_node(chunk, node) for chunk in chunks])
 
-    def _chunk(self, rank: int, now_ns: int) -> Chunk:
-        events, first = self._events[rank], self._sent[rank]
-        self._sent[rank] = bisect(events, now_ns, first, key=lambda event: event.ts)
-        return Chunk(events[0], "file", first, events[first : self._sent[rank]])
+    def _chunk(self, local: int, now_ns: int) -> Chunk:
+        events, first = self._events[local], self._sent[local]
+        self._sent[local] = bisect(events, now_ns, first, key=lambda event: event.ts)
+        return Chunk(self._metas[local], "file", first, events[first : self._sent[local]])
+
+    def _on_node(self, chunk: Chunk, node: int) -> Chunk:
+        local, first, world = chunk.meta.rank, node * NODE_RANKS, self._world
+        rank = first + local
+        meta = replace(chunk.meta, rank=rank, world=world, host=f"node-{node}", proc=f"p{rank}")
+        members = {"tp": (first, first + NODE_RANKS, 1), "dp": (local, world, NODE_RANKS)}
+        members["world"] = (0, world, 1)
+        groups = [Group(meta.ts, name, [ranks]) for name, ranks in members.items()]
+        return replace(chunk, meta=meta, standing=[] if chunk.first else groups)
 
 
 def _catch_up(bench: Bench, backlog: Backlog) -> Lap:
@@ -104,48 +124,68 @@ def _catch_up(bench: Bench, backlog: Backlog) -> Lap:
 
 
 def _live(cluster: Cluster, make_job: Callable, ranks: int, seconds: int) -> tuple[Figure, Figure]:
-    """Every node of a simulated job publishes as often as a tailer polls."""
+    """Every node of a simulated job publishes as often as a tailer does, and not all at once."""
     (worker,) = cluster.workers
-    poll_ns = to_ns(cluster.settings.poll_s)
-    start_ns = time.time_ns() + _PREPARE_S * SECOND
-    job = make_job(Plan(ranks, _WARM_UP_S + seconds + 1, start_ns))
-    end_ns = start_ns + (_WARM_UP_S + seconds) * SECOND
-    publisher = Publisher(cluster.settings)
-    sent: list[Batch] = []
-    readings = []
-    for now_ns in range(start_ns + poll_ns, end_ns + 1, poll_ns):
-        batches = list(job.batches(now_ns))
-        time.sleep(max(now_ns - time.time_ns(), 0) / SECOND)
-        readings.append(cpu_s(worker.pid))
-        publisher.publish(batches)
-        sent += batches
-    publisher.flush(_PATIENCE_S)
-    publisher.close()
-    chunks = (chunk for batch in sent for chunk in batch.chunks)
-    _await_spans(cluster, sum(type(event) is End for chunk in chunks for event in chunk.events))
-    warm_up = _WARM_UP_S * SECOND // poll_ns
-    counted = sent[warm_up * job.nodes :]
-    took_s = readings[-1] - readings[warm_up - 1]
-    events, floor_s = _floor(counted)
-    pace = f"{len(counted) / seconds:,.0f} batches and {events / seconds:,.0f} events a second"
-    each = f"{took_s / len(counted) * 1e6:,.0f} µs a batch, windows included"
+    settings = cluster.settings
+    poll_ns = to_ns(settings.poll_s)
+    turns = math.ceil(HEARTBEAT_NS / poll_ns)
+    rounds, warm_up = (to_ns(s) // (turns * poll_ns) for s in (_WARM_UP_S + seconds, _WARM_UP_S))
+    plan = Plan(ranks, _WARM_UP_S + seconds + 1, time.time_ns())
+    job = make_job(plan)
+    sends, counted, spans = [], [], 0
+    for number in range(1, rounds + 1):
+        batches = list(job.batches(plan.start_ns + number * turns * poll_ns))
+        events = [chunk.events for batch in batches for chunk in batch.chunks]
+        messages = _messages(batches)
+        sends += [messages[turn::turns] for turn in range(turns)]
+        counted += events if number > warm_up else []
+        distinct = {id(each): each for each in events}
+        ends = {key: sum(type(event) is End for event in each) for key, each in distinct.items()}
+        spans += sum(ends[id(each)] for each in events)
+
+    folder = cluster.cwd / "sample"
+    folder.mkdir()
+    (folder / "lines").write_bytes(msgspec.json.Encoder().encode_lines(list(chain(*counted[:256]))))
+    producer = KafkaProducer(bootstrap_servers=settings.kafka, batch_size=1 << 19, linger_ms=5)
+    readings, began = [], time.monotonic()
+    with floor_beside(worker.pid, folder) as floor:
+        for number, messages in enumerate(sends, 1):
+            for key, frame in messages:
+                producer.send(settings.events_topic, key=key, value=frame)
+            time.sleep(max(began + number * settings.poll_s - time.monotonic(), 0))
+            readings.append(cpu_s(worker.pid))
+    producer.close()
+    if time.monotonic() - began > len(sends) * settings.poll_s + 1:
+        raise WrongResult("the job could not be published at its own pace")
+    _await_spans(cluster, spans, _KEEPS_UP_S)
+    took_s = readings[-1] - readings[warm_up * turns - 1]
+    watched_s, events = (rounds - warm_up) * turns * settings.poll_s, sum(map(len, counted))
+    batches = len(counted) // NODE_RANKS
+    pace = f"{batches / watched_s:,.0f} batches and {events / watched_s:,.0f} events a second"
+    each = f"{took_s / batches * 1e6:,.0f} µs a batch, windows and detection included"
     return (
-        Figure("", took_s / seconds, "cores", None, pace),
-        Figure("", took_s / floor_s, "x floor", None, each),
+        Figure("", took_s / watched_s, "cores", None, pace),
+        Figure("", took_s / (events * floor.line_s), "x floor", None, each),
     )
 
 
-def _floor(batches: list[Batch]) -> tuple[int, float]:
-    """The number of events, and the CPU time of `orjson.loads` on their lines."""
-    encode, loads = msgspec.json.Encoder().encode, orjson.loads
-    lines = [encode(event) for batch in batches for chunk in batch.chunks for event in chunk.events]
-    began = time.process_time()
-    for line in lines:
-        loads(line)
-    return len(lines), time.process_time() - began
+def _messages(batches: list[Batch]) -> list[tuple[bytes, bytes]]:
+    """Keys and frames, as `tail` sends them. Nodes that are copies share the work of encoding."""
+    encoded: dict[int, Chunk] = {}
+    messages = []
+    for batch in batches:
+        chunks = []
+        for chunk in batch.chunks:
+            if id(chunk.events) not in encoded:
+                (frame,) = frames(replace(batch, chunks=[chunk]))
+                (encoded[id(chunk.events)],) = BATCHES.decode(frame).chunks
+            model = encoded[id(chunk.events)]
+            chunks.append(replace(chunk, events=model.events, columns=model.columns))
+        messages.append((batch.key, BATCHES.encode(replace(batch, chunks=chunks))))
+    return messages
 
 
-def _await_spans(cluster: Cluster, spans: int) -> None:
+def _await_spans(cluster: Cluster, spans: int, patience_s: float = _PATIENCE_S) -> None:
     def arrived() -> bool:
         time.sleep(0.1)  # Asking more often would take CPU time from the worker.
         job = cluster.job()
@@ -153,4 +193,4 @@ def _await_spans(cluster: Cluster, spans: int) -> None:
             raise WrongResult(f"the worker counts {job.spans:,} of {spans:,} spans: {job.summary}")
         return job is not None and job.spans == spans
 
-    wait_until(arrived, _PATIENCE_S, f"{spans:,} spans to reach Redis")
+    wait_until(arrived, patience_s, f"{spans:,} spans to reach Redis")

@@ -1,8 +1,9 @@
 """What a producer publishes on the events topic."""
 
 import msgspec
+from msgspec.structs import replace
 
-from rankwatch.columns import OTHER, Columns
+from rankwatch.columns import OTHER, Columns, in_columns, suit_columns
 from rankwatch.events import Count, Event, Meta
 
 UNKNOWN_HOST = "unknown"
@@ -27,13 +28,20 @@ class Chunk(msgspec.Struct, omit_defaults=True):
     age_ns: Count = 0
     """How long ago the file was last written."""
     columns: Columns | None = None
-    """On the wire, a long chunk's begins and ends. `events` then holds only the rest."""
+    """A long chunk's begins and ends. `events` then holds only the rest."""
 
     def __post_init__(self) -> None:
         if (columns := self.columns) and not (
             columns.order.count(OTHER) == len(self.events) == len(columns.order) - columns.rows
         ):
             raise ValueError("a chunk's events do not fit the order of its columns")
+
+    def in_columns(self) -> "Chunk":
+        """The same chunk, with columns if its events suit them."""
+        if self.columns or not suit_columns(self.events):
+            return self
+        columns, others = in_columns(self.events)
+        return replace(self, events=others, columns=columns)
 
     @property
     def end(self) -> int:

@@ -4,7 +4,6 @@ Producers write them with the standard library alone. `streams/join/calls.py` re
 """
 
 import struct
-from operator import sub
 
 import msgspec
 
@@ -26,8 +25,8 @@ _CALLS = frozenset({"coll", "p2p"})
 class Columns(msgspec.Struct):
     """`begins` and `ends` are tables of 64-bit numbers, one field after the other.
 
-    Each number is the difference from the one in the row before, and a field is stored as eight
-    planes: the lowest byte of every row, then the next. Most planes then compress to nothing.
+    A field is stored as eight planes: the lowest byte of every row, then the next. Most planes
+    then compress to nothing.
     """
 
     order: bytes
@@ -94,6 +93,6 @@ def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
 
 
 def _packed(rows: list[int], fields: int) -> bytes:
-    data = struct.pack(f"<{len(rows)}q", *rows[:fields], *map(sub, rows[fields:], rows))
+    data = struct.pack(f"<{len(rows)}q", *rows)
     width = fields * NUMBER_BYTES
     return b"".join([data[plane::width] for plane in range(width)])

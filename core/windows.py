@@ -45,6 +45,8 @@ class Lane(msgspec.Struct, array_like=True, gc=False):
     signatures: list[Signature] = []
     seat: tuple[int, int] | None = None
     """The process's index and the group's size, where the members were not listed."""
+    new: int = 0
+    """How many of `calls` no earlier window has had. Open calls are repeated until they end."""
 
 
 class Mark(msgspec.Struct, array_like=True, gc=False):
@@ -182,8 +184,10 @@ class GroupCalls(msgspec.Struct, array_like=True, gc=False):
     calls: list[int]
     """Indexes into `signatures`."""
     signatures: list[Signature]
-    members: list[tuple[int, int, int]]
-    """Each one's row, the number of its first call here, and the number after its last."""
+    ranks: list[int]
+    firsts: list[int]
+    entered: list[int]
+    """For each member, the number of its first call here, and the number after its last."""
 
 
 class Sheet(msgspec.Struct, tag="sheet", gc=False):

@@ -15,7 +15,7 @@ import zstandard
 from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk
-from rankwatch.columns import in_columns, suit_columns
+from rankwatch.columns import suit_columns
 from rankwatch.errors import FormatError, TooNewError
 from rankwatch.events import Begin, End, Event, Heartbeat, Off
 from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_UNPACKED_MESSAGE_BYTES
@@ -135,12 +135,8 @@ def frames(message: Batch | Windows | Sheet) -> Iterator[bytes | None]:
 def _encode_batch(batch: Batch) -> bytes:
     chunks = []
     for chunk in batch.chunks:
-        if not suit_columns(chunk.events):
-            chunks += _cut(chunk, _CHUNK_EVENTS)
-            continue
-        for piece in _cut(chunk, _COLUMN_EVENTS):
-            columns, others = in_columns(piece.events)
-            chunks.append(replace(piece, events=others, columns=columns))
+        most = _COLUMN_EVENTS if chunk.columns or suit_columns(chunk.events) else _CHUNK_EVENTS
+        chunks += [piece.in_columns() for piece in _cut(chunk, most)]
     return BATCHES.encode(replace(batch, chunks=chunks))
 
 

@@ -81,7 +81,7 @@ class _Trace:
 
 
 class LargeJob:
-    """Read it forwards in time, through either `batches` or `windows`."""
+    """Read it forwards in time, through either `batches`, or `join` and `frames`."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -101,19 +101,21 @@ class LargeJob:
         for node in range(self.nodes):
             yield self._as_node(models[self._model_of(node)], node)
 
-    def windows(self, now_ns: int) -> Iterator[Windows]:
-        """What the join stage makes of those batches."""
+    def join(self, now_ns: int) -> list[Windows]:
+        """What the join stage makes of the batches of the nodes that are simulated."""
         for node, chunks in enumerate(self._read(now_ns)):
             self._joiner.apply(self._as_node(chunks, node), now_ns)
-        models = self._joiner.flush(now_ns, force=True)
-        return (self._copy(models[self._model_of(node)], node) for node in range(self.nodes))
+        return self._joiner.flush(now_ns, force=True)
 
     def frames(self, now_ns: int, turns: int = 4) -> list[list[bytes]]:
-        """Those windows as the workers of eight partitions send them, in so many turns."""
-        windows = list(self.windows(now_ns))
-        sends = [windows[at :: turns * _PARTITIONS] for at in range(turns * _PARTITIONS)]
-        encoded = [[f for message in merged(send) for f in frames(message)] for send in sends]
-        return [sum(encoded[turn::turns], []) for turn in range(turns)]  # noqa: RUF017
+        """The windows of all nodes, as the workers of eight partitions send them in turns."""
+        models, sends = self.join(now_ns), turns * _PARTITIONS
+        encoded: list[list[bytes]] = [[] for _ in range(turns)]
+        for send in range(sends):
+            nodes = range(send, self.nodes, sends)
+            for message in merged([self._copy(models[self._model_of(n)], n) for n in nodes]):
+                encoded[send // _PARTITIONS] += frames(message)
+        return encoded
 
     def _copy(self, model: Windows, node: int) -> Windows:
         digest, ranks = identify("tp", (self._groups(node * PER_NODE)[0].ranks[0],))

@@ -32,6 +32,8 @@ ROW = _numbers(
     "progress_ns",
     "heartbeat_ns",
     "spans",
+    "entered",  # Collectives, over all its groups.
+    "new",  # Of those, the ones that this window is the first to show.
     "call_group",  # A key of the group's digest, if it plainly waits in one collective. Else 0.
     "call_seq",
     "stack",  # Equal for ranks with equal stacks, and 0 without one.
@@ -60,7 +62,9 @@ LANE = _numbers(
 NO_RANK = -1
 
 EXITED, GOODBYE, TIMED_OUT, OFF, BEHIND = (1 << bit for bit in range(5))
-IN_CALL, IN_OPAQUE, CALL_FAILED, SHOWS_STACKS, STEPLESS = (1 << bit for bit in range(5, 10))
+IN_CALL, IN_OPAQUE, CALL_FAILED, SHOWS_STACKS, STEPLESS, HAS_GAPS = (
+    1 << bit for bit in range(5, 11)
+)
 
 _STACK_NOTES = frozenset({"stack", "loader", "error"})
 _KEY_BITS = 32
@@ -75,6 +79,7 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
         | (window.off is not None and OFF)
         | (window.behind and BEHIND)
         | (window.stepless and STEPLESS)
+        | (bool(meta.gaps) and HAS_GAPS)
     )
     call_group = call_seq = stack = 0
     if calls:
@@ -92,6 +97,10 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
         if any(note.kind in ("stack", "work") for note in window.notes):
             flags |= SHOWS_STACKS
         stack = _stack_key(window)
+    entered = new = 0
+    for lane in window.lanes:
+        if lane.peer is None:
+            entered, new = entered + lane.entered, new + lane.new
     way = f"{meta.process} {origin.node} {origin.pod} {origin.namespace} {partition}"
     return (
         meta.rank or 0,
@@ -103,6 +112,8 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
         window.progress_ns,
         window.heartbeat_ns,
         window.spans,
+        entered,
+        new,
         call_group,
         call_seq,
         stack,

@@ -20,7 +20,7 @@ from rankwatch.units import SECOND
 
 Ignore = Callable[[Path, str], None]
 
-_PIECE_BYTES = 8 << 10  # The events of larger ones fall out of the CPU's cache before the join.
+_PIECE_BYTES = 16 << 10  # The events of larger ones fall out of the CPU's cache before the join.
 _HEAD_PIECE_BYTES = 8192
 _WHOLE_PIECE_BYTES = 256 << 10
 _HEAD_EVENTS = 8192

@@ -246,10 +246,10 @@ class _Batcher:
             process = source.processes[run.process] = _Playhead(run, began_ns)
         first = self._sent[run.file, run.process]
         self._sent[run.file, run.process] = first + len(events)
-        if process.chunks and process.run == run:
+        if process.chunks and process.run == run and not process.chunks[-1].columns:
             process.chunks[-1].events += events
-        else:
-            process.chunks.append(Chunk(run.meta, run.file, first, events))
+        else:  # Columns are made now, while the events are in the CPU's cache.
+            process.chunks.append(Chunk(run.meta, run.file, first, events).in_columns())
         process.run = run
         tail = events[-_TAIL_EVENTS:]
         for ts in sorted([event.ts for event in tail], reverse=True):

@@ -76,7 +76,9 @@ class Roster:
             self._sent_before = {}
 
     def sent(self) -> dict[str, int]:
-        parts = {name: n for process in self.processes.values() for name, n in process.sent().items()}
+        parts = {
+            name: n for process in self.processes.values() for name, n in process.sent().items()
+        }
         next_ids = {_next_id_key(p.meta): p.next_id for p in self.processes.values() if p.next_id}
         return self._sent_before | parts | next_ids
 

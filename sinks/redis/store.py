@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from redis.asyncio import Redis
 
 from rankwatch.errors import SettingsError
@@ -278,7 +279,9 @@ def _fields(report: JobReport) -> dict[str, Argument]:
         "notable": layout.encode(notable(ranks, layout.MAX_NOTABLE_RANKS)),
     }
     for page, first in enumerate(range(0, len(ranks), layout.RANKS_PER_PAGE)):
-        fields[layout.rank_page(page)] = layout.encode(ranks[first : first + layout.RANKS_PER_PAGE])
+        fields[layout.rank_page(page)] = msgspec.json.encode(
+            ranks[first : first + layout.RANKS_PER_PAGE]
+        )
     return fields
 
 

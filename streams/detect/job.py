@@ -1,5 +1,7 @@
 """One job in the detect stage: its sources, attempts and incidents. `lifecycle` has the tables."""
 
+from collections.abc import Iterator
+
 import msgspec
 import numpy as np
 
@@ -21,6 +23,7 @@ from rankwatch.lifecycle import (
 )
 from rankwatch.rules import Rules
 from rankwatch.streams.arrays import Flags
+from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.attempt.restarts import Attempts
 from rankwatch.streams.detect.attempt.view import GONE, Condition, View
@@ -101,10 +104,10 @@ class Job(msgspec.Struct):
             attempts.attempt.digest_steps(rules, now_ns)
         return taken
 
-    def settle(self) -> None:
-        """Call it before a snapshot or a report."""
-        for attempts in self.sources.by_name.values():
-            attempts.settle()
+    def attempts(self) -> Iterator[Attempt]:
+        """All that it holds, of every source."""
+        for source in self.sources.by_name.values():
+            yield from (source.attempt, *source.unjudged)
 
     def tick(
         self, now_ns: int, rules: Rules, health: PipelineHealth | None, final: bool

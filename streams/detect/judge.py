@@ -34,6 +34,8 @@ _LONGEST_PAUSE_NS_PER_RANK = 55_000
 _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK = SECOND // 2000
 """Large jobs are reported less often, unless something happens."""
+_RANKS_REPORTED_AT_ONCE = 8192
+_ALERT_NS_PER_RANK = 30_000
 _TICKS_BEFORE_REBUILD = 20
 _OBJECTS_PER_COLLECTION = 100_000
 
@@ -62,6 +64,8 @@ class Judge:
         self._reported_ns: dict[str, int] = {}
         self._judged: dict[str, tuple[int, int]] = {}
         """When each name was last judged, and the pause that is to follow."""
+        self._alerting_ns: dict[str, int] = {}
+        """Until when a large job's report waits, so that it does not hold up an alert."""
         self._heard: set[str] = set()
         self._closed: dict[str, Job] = {}
 
@@ -135,7 +139,7 @@ class Judge:
             elif job.sources.by_name and not namesakes.is_sorting(job, now_ns):
                 news = self._judge(job, now_ns, rules, final)
             if news or job.state != state:
-                self._reported_ns.pop(job.name, None)
+                self._report_soon(job, now_ns)
             changes += news
         return changes
 
@@ -147,6 +151,7 @@ class Judge:
         jobs = {**self._closed, **{name: self._jobs[name] for name in due}}
         for name in self._closed.keys() - self._jobs.keys():
             self._reported_ns.pop(name, None)
+            self._alerting_ns.pop(name, None)
             self._heard.discard(name)
         self._closed.clear()
         return [
@@ -160,9 +165,14 @@ class Judge:
         return self._jobs[name].traced_name
 
     def snapshot(self) -> bytes:
-        for job in self._jobs.values():
-            job.settle()
-        return _SNAPSHOTS.encode(self._jobs)
+        attempts = [attempt for job in self._jobs.values() for attempt in job.attempts()]
+        for attempt in attempts:
+            attempt.unread = attempt.ranks.for_snapshot()
+        try:
+            return _SNAPSHOTS.encode(self._jobs)
+        finally:
+            for attempt in attempts:
+                attempt.unread = None
 
     def _judge(self, job: Job, now_ns: int, rules: Rules, final: bool) -> list[Change]:
         """An error resolves no incident, and does not stop the alerts of other jobs."""
@@ -213,7 +223,15 @@ class Judge:
             self._judged.pop(job.traced_name, None)
         return job.close(now_ns)
 
+    def _report_soon(self, job: Job, now_ns: int) -> None:
+        self._reported_ns.pop(job.name, None)
+        if self._health and _size(job) > _RANKS_REPORTED_AT_ONCE:
+            self._alerting_ns.setdefault(job.name, now_ns + _size(job) * _ALERT_NS_PER_RANK)
+
     def _is_due(self, name: str, now_ns: int) -> bool:
+        if now_ns < self._alerting_ns.get(name, 0):
+            return False
+        self._alerting_ns.pop(name, None)
         if name not in self._reported_ns:
             return True
         ranks = _size(self._jobs[name])
@@ -234,7 +252,7 @@ def _size(job: Job) -> int:
 
 
 def _looks(job: Job) -> int:
-    return sum(attempts.attempt.ranks.looks for attempts in job.sources.by_name.values())
+    return sum(attempt.ranks.looks for attempt in job.attempts())
 
 
 def _pause_ns(jobs: list[Job], looks_before: int) -> int:

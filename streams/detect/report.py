@@ -30,9 +30,9 @@ _UNOBSERVED = {
 
 
 def report(job: Job, rules: Rules, now_ns: int, health: PipelineHealth | None) -> JobReport:
-    job.settle()
     main = job.main
     attempt = main.attempt
+    attempt.ranks.settle()
     view = View(attempt, rules, now_ns, health)
     processes = list(attempt.processes())
     everywhere = [rank for s in job.sources.by_name.values() for rank in s.attempt.processes()]

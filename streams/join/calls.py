@@ -106,10 +106,10 @@ class Calls:
 def _table(places: Ints, packed: bytes, fields: int) -> Ints:
     """A row for the places, and one for each field."""
     planes = np.frombuffer(packed, np.uint8).reshape(fields, NUMBER_BYTES, len(places))
-    steps = np.ascontiguousarray(planes.transpose(0, 2, 1)).view("<i8")[:, :, 0]
-    table = np.empty((fields + 1, len(places)), np.int64)
+    table = np.empty((fields + 1, len(places)), "<i8")
     table[0] = places
-    steps.cumsum(axis=1, out=table[1:])
+    for byte in range(NUMBER_BYTES):
+        table.view(np.uint8)[1:, byte::NUMBER_BYTES] = planes[:, byte]
     return table
 
 

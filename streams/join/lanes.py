@@ -61,6 +61,8 @@ class LaneState:
     wait_ns: int = 0
     recent: list[int] = field(default_factory=list)
     """Collectives with consecutive numbers up to `entered`, not yet reported or still open."""
+    reported: int = 0
+    """`entered` at the last window."""
 
     @classmethod
     def start(cls, index: int, first: Begin, seq: int) -> "LaneState":
@@ -89,6 +91,7 @@ class LaneState:
             signatures, codes = list(self.codes), dict[Signature, int]()
             calls = [codes.setdefault(signatures[code], len(codes)) for code in calls]
             self.codes, self.model_code = codes, calls[-1]
+        new, self.reported = min(self.entered - self.reported, len(calls)), self.entered
         unfinished = self.entered - self.done
         self.recent = calls[-unfinished:] if unfinished > 0 else []
         return Lane(
@@ -101,6 +104,7 @@ class LaneState:
             calls,
             [*self.codes],
             seat,
+            new,
         )
 
 

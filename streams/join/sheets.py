@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from rankwatch.packing import pack
 from rankwatch.streams.rows import MarkRows, packed, row_of
@@ -34,10 +33,8 @@ def _fits_a_row(window: Window) -> bool:
     meta = window.meta
     if meta.rank is None or meta.gaps or meta.source != Sheet.SOURCE:
         return False
-    for lane in window.lanes:
-        if lane.seat or (lane.calls and not lane.digest):
-            return False  # The detect stage has yet to learn its group's members.
-    return len(window.marks) < 2 or all(a.index < b.index for a, b in pairwise(window.marks))
+    # With those, the detect stage has yet to learn who the members of a group are.
+    return not any(lane.seat or (lane.calls and not lane.digest) for lane in window.lanes)
 
 
 def _sheets(hosts: Iterable[Windows]) -> Iterator[Sheet]:
@@ -75,7 +72,8 @@ class _Agreed:
     def spelled(self, digest: str) -> GroupCalls:
         codes = {signature: code for code, signature in enumerate(dict.fromkeys(self.calls))}
         calls = list(map(codes.__getitem__, self.calls))
-        return GroupCalls(digest, self.first, calls, list(codes), self.members)
+        ranks, firsts, entered = map(list, zip(*self.members, strict=True))
+        return GroupCalls(digest, self.first, calls, list(codes), ranks, firsts, entered)
 
 
 class _Draft:
@@ -85,7 +83,8 @@ class _Draft:
         self._counts: list[int] = []
         self._rows: list[int] = []
         self._row = 0
-        self._steps: defaultdict[int, MarkRows] = defaultdict(MarkRows)
+        self._steps: list[tuple[int, MarkRows]] = []
+        self._step_at: dict[int, int] = {}
         self._calls: dict[str, list[_Agreed]] = {}
         self._signatures: dict[Signature, Signature] = {}
         """One object for equal signatures, so that lists of them compare at a glance."""
@@ -94,11 +93,11 @@ class _Draft:
     def add(self, host: Windows) -> None:
         for window in host.windows:
             self._rows += row_of(window, host.origin, host.partition, host.goodbye)
-            for mark in window.marks:
-                self._steps[mark.index].add(window.meta.rank or 0, self._row, mark, window.lanes)
+            if window.marks:
+                self._add_marks(window)
             for lane in window.lanes:
-                if lane.calls:
-                    self._add_calls(lane)
+                if lane.new:
+                    self._add_calls(window.meta.rank or 0, lane)
             self._row += 1
         if host.groups:
             used = {lane.digest for window in host.windows for lane in window.lanes}
@@ -107,13 +106,25 @@ class _Draft:
         self._counts.append(len(host.windows))
         self.size += len(self._hosts[-1])
 
-    def _add_calls(self, lane: Lane) -> None:
+    def _add_marks(self, window: Window) -> None:
+        """Steps are read in the order in which they stand, which must be that of each rank."""
+        before = -1
+        for mark in window.marks:
+            at = self._step_at.get(mark.index, -1)
+            if at <= before:
+                at = self._step_at[mark.index] = len(self._steps)
+                self._steps.append((mark.index, MarkRows()))
+            self._steps[at][1].add(window.meta.rank or 0, self._row, mark, window.lanes)
+            before = at
+
+    def _add_calls(self, rank: int, lane: Lane) -> None:
         signatures = list(map(self._signatures.setdefault, lane.signatures, lane.signatures))
-        calls, first = list(map(signatures.__getitem__, lane.calls)), lane.entered - len(lane.calls)
+        calls = list(map(signatures.__getitem__, lane.calls[-lane.new :]))
+        first = lane.entered - lane.new
         runs = self._calls.setdefault(lane.digest, [])
         if not runs or not runs[-1].admits(first, calls):
             runs.append(_Agreed(first, calls))
-        runs[-1].members.append((self._row, first, lane.entered))
+        runs[-1].members.append((rank, first, lane.entered))
 
     def sheet(self, job: str) -> Sheet:
         return Sheet(
@@ -121,7 +132,7 @@ class _Draft:
             self._hosts,
             self._counts,
             packed(self._rows),
-            [StepMarks(index, *self._steps[index].packed()) for index in sorted(self._steps)],
+            [StepMarks(index, *marks.packed()) for index, marks in self._steps],
             [run.spelled(digest) for digest, runs in self._calls.items() for run in runs],
             self._declared,
         )

@@ -26,10 +26,8 @@ _NEW = -1
 
 
 def join_events(process: ProcessState, events: list[Event]) -> None:
-    """For events that did not come as columns, as in a replay or from an older producer."""
-    pattern = process.pattern
-    has_short_steps = pattern is not None and 0 < pattern.length < FEWEST_EVENTS // 2
-    if suit_columns(events) and not has_short_steps:
+    """For events that did not come as columns, as from an older producer."""
+    if suit_columns(events):
         join_calls(process, Calls(*in_columns(events)))
     else:
         process.apply(events)

@@ -26,6 +26,8 @@ MAX_UNSAVED_CHANGES = 10_000
 
 _FRESH_S = 2.5
 """A partition is caught up if it has applied all that it held this long ago."""
+_SNAPSHOT_SHARE = 0.1
+"""Of a core. A state that takes more is saved less often, unless an alert waits for it."""
 _RETRY_S = 1
 _RELEASE_S = 5
 _FIRST_REWIND_S, _LAST_REWIND_S = 2, 16
@@ -296,7 +298,8 @@ class Partition(ABC):
 
     async def _checkpoint(self, lease: Lease) -> None:
         """Store the state, in an order that loses nothing if the worker dies at any step."""
-        self._save_at = time.monotonic() + self._context.snapshot_s
+        began, cpu_s = time.monotonic(), time.thread_time()
+        self._save_at = began + self._context.snapshot_s
 
         # 1. Queue all unsent windows. The snapshot counts them as sent, so one left out here
         #    might never be sent by the next owner.
@@ -306,6 +309,7 @@ class Partition(ABC):
         #    in between would be counted twice, or not at all, after a restore.
         snapshot, offset = self._snapshot(), self._position
         changes, self._unsaved_changes = self._unsaved_changes, []
+        self._save_at = max(self._save_at, began + (time.thread_time() - cpu_s) / _SNAPSHOT_SHARE)
 
         try:
             # 3. Wait until Kafka has acknowledged the windows. Dying here repeats them, which is

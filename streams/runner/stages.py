@@ -192,7 +192,7 @@ class DetectPartition(Partition):
             errors = self._judge.errors
             changes = self._judge.tick(now_ns, caught_up=self.caught_up)
             self._monitor.health.judge_errors += self._judge.errors - errors
-            reports = self._judge.reports(now_ns, force=bool(changes))
+            reports = self._judge.reports(now_ns)
         self._reports.update((report.status.job, report) for report in reports)
         if changes:
             self._keep_unsaved(self._unsaved_changes + changes)

@@ -15,6 +15,8 @@ VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"), key=lambda folder: int(
 READERS = {
     "events.bin": lambda frame: BATCHES.encode(BATCHES.decode(frame)),
     "windows.bin": lambda frame: WINDOWS.encode(WINDOWS.decode(frame)),
+    "columns.bin": lambda frame: BATCHES.encode(BATCHES.decode(frame)),
+    "sheet.bin": lambda frame: WINDOWS.encode(WINDOWS.decode(frame)),
     "pulse.bin": lambda frame: WINDOWS.encode(WINDOWS.decode(frame)),
     "join.bin": lambda frame: Joiner(snapshot=frame).snapshot(),
     "detect.bin": lambda frame: Judge(lambda job: Rules(), frame).snapshot(),

@@ -13,6 +13,7 @@ import orjson
 import pytest
 from msgspec.structs import replace
 
+from lab.dense_job import write_job
 from lab.slack import FakeSlack
 from rankwatch.batches import Origin
 from rankwatch.producers.identity import Identity
@@ -25,9 +26,10 @@ from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.silences import Silences
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.join.sheets import merged
 from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
-from rankwatch.wire import BATCHES, WINDOWS
+from rankwatch.wire import BATCHES, WINDOWS, frames
 from scripts.localservices import Redis
 from tests.sinks.conftest import Installation
 from tests.sinks.samples import change, until
@@ -97,7 +99,9 @@ def write_samples(folder):
         watch = Settings(redis=server.url, prefix=WATCH_PREFIX, **slack.bot_settings)
         asyncio.run(_kill_a_watch(watch))
         state = asyncio.run(_fill_redis(settings, stages, report))
+    dense, sheet, dense_spans = _dense_job()
     facts = {
+        "dense_spans": dense_spans,
         "now_ns": stages.now_ns,
         "spans": report.status.spans,
         "incidents": {incident.kind: incident.id for incident in report.status.incidents},
@@ -107,6 +111,8 @@ def write_samples(folder):
         "checkpoint.json": checkpoint,
         "events.bin": BATCHES.encode(stages.batches[0]),
         "windows.bin": _fullest_windows(stages),
+        "columns.bin": dense,
+        "sheet.bin": sheet,
         "pulse.bin": WINDOWS.encode(Pulse([0, 3])),
         "join.bin": stages.joiner.snapshot(),
         "detect.bin": stages.judge.snapshot(),
@@ -128,6 +134,19 @@ def _run(traces):
     stages.tailer.save(stages.tailer.checkpoint())
     stages.tailer.close()
     return stages
+
+
+def _dense_job():
+    """A host's events in columns, a sheet of two such hosts, and the spans of each rank."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_job(Path(scratch), 16, 3, 200, START_NS)
+        batches = Tailer([Path(scratch)]).poll()
+    joiner = Joiner()
+    for batch in batches:
+        joiner.apply(batch, START_NS)
+    windows = joiner.flush(START_NS, force=True)
+    ((sheet,), (dense,)) = merged(windows), frames(batches[0])
+    return dense, WINDOWS.encode(sheet), windows[0].windows[0].spans
 
 
 def _fullest_windows(stages):

@@ -17,7 +17,8 @@ from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.silences import Silences
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
-from rankwatch.windows import Pulse
+from rankwatch.streams.join.sheets import merged
+from rankwatch.windows import Pulse, unpack_windows
 from rankwatch.wire import BATCHES, WINDOWS
 from scripts import store_samples
 from scripts.localservices import Redis
@@ -62,11 +63,31 @@ def recover(samples, facts, join, detect):
     return stages
 
 
-@pytest.mark.parametrize("name", READERS)
-def test_a_frame_is_read_whole(samples, name):
+@pytest.mark.parametrize(
+    "path",
+    [path for folder in VERSIONS for path in sorted(folder.glob("*.bin"))],
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
+def test_a_frame_is_read_whole(path):
     """A renamed field would decode without an error, and quietly take its default."""
-    frame = (samples / name).read_bytes()
-    assert lost(unpacked(frame), unpacked(READERS[name](frame))) == []
+    frame = path.read_bytes()
+    missing = lost(unpacked(frame), unpacked(READERS[path.name](frame)))
+    # Version 1 also stored a rank's `work`, which was only a cache of what its last mark shows.
+    assert [place for place in missing if not place.endswith(".work")] == []
+
+
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda folder: folder.name)
+def test_the_numbers_in_columns_and_sheets_keep_their_meaning(folder):
+    joiner, spans = Joiner(), orjson.loads((folder / "facts.json").read_bytes())["dense_spans"]
+    joiner.apply(BATCHES.decode((folder / "columns.bin").read_bytes()), 0)
+    (joined,) = joiner.flush(0, force=True)
+    sheet = WINDOWS.decode((folder / "sheet.bin").read_bytes())
+    hosts = [*map(unpack_windows, sheet.hosts)]
+
+    assert [(w.spans, w.lost) for w in joined.windows] == [(spans, 0)] * 8
+    assert [w.marks for w in joined.windows] == [w.marks for w in hosts[0].windows]
+    (again,) = merged(hosts)
+    assert (again.rows, again.steps, again.calls) == (sheet.rows, sheet.steps, sheet.calls)
 
 
 def test_the_traces_give_the_same_verdicts(samples, facts):

@@ -6,18 +6,19 @@ from itertools import chain
 import pytest
 
 from lab.large_job import LargeJob, Plan
-from rankwatch.units import SECOND
-from tests.support.records import EPOCH
 from lab.sim import FAULTS, draw_case, with_late_hosts
 from rankwatch import wire
 from rankwatch.rules import Rules
+from rankwatch.status import JobReport
 from rankwatch.streams.detect.base import ranks
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.detect.stuck import wait_graph
 from rankwatch.streams.join import sheets
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.units import SECOND
 from rankwatch.windows import Pulse, Sheet, unpack_windows
 from rankwatch.wire import WINDOWS, frames
+from tests.support.records import EPOCH
 
 RULES = Rules()
 
@@ -66,7 +67,11 @@ def test_every_fault_is_judged_alike(fault, monkeypatch):
     singly = judge(joined, in_the_same_order, str(fault))
 
     monkeypatch.setattr(wait_graph, "_LARGE_GROUP", 2)
-    assert judge(joined, sheets.merged, str(fault)) == singly
+    in_sheets = judge(joined, sheets.merged, str(fault))
+    if run.spec.lost:  # How many calls a lost line leaves uncompared depends on who is heard first.
+        for report in (r for r in chain(*singly, *in_sheets) if isinstance(r, JobReport)):
+            report.status.uncompared_calls = 0
+    assert in_sheets == singly
 
 
 def test_a_large_job_is_judged_without_reading_its_healthy_ranks(monkeypatch):

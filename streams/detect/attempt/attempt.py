@@ -12,7 +12,7 @@ from rankwatch.rules import Rules
 from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.streams.detect.base.ranks import Ranks
+from rankwatch.streams.detect.base.ranks import Ranks, Unread
 from rankwatch.streams.detect.slow.detector import Context, PaceDetector
 from rankwatch.streams.detect.slow.imbalance import Imbalance
 from rankwatch.streams.detect.slow.pace import Pace
@@ -63,9 +63,13 @@ class Attempt(msgspec.Struct, dict=True):
     slowdown: Slowdown = msgspec.field(default_factory=Slowdown)
     imbalance: Imbalance = msgspec.field(default_factory=Imbalance)
 
+    unread: Unread | None = None
+    """Only in a snapshot."""
+
     @cached_property
     def ranks(self) -> Ranks:
-        return Ranks(self.stored_ranks)
+        unread, self.unread = self.unread, None
+        return Ranks(self.stored_ranks, unread)
 
     @property
     def pace_detectors(self) -> list[PaceDetector]:
@@ -142,10 +146,14 @@ class Attempt(msgspec.Struct, dict=True):
             host for host, digest in sheet.declared if digest not in self.groups.by_digest
         ]:
             offered = offered & ~np.isin(np.arange(len(sheet.hosts)), unknown).repeat(sheet.counts)
+        # A sheet lists its calls by rank, so those of two processes cannot be told apart.
+        calling = np.sort(rows["rank"][rows["new"] > 0])
+        if len(twice := calling[1:][calling[1:] == calling[:-1]]):
+            offered = offered & ~np.isin(rows["rank"], twice)
         taken = self.ranks.take_rows(sheet, rows, offered, now_ns)
         if taken.any():
-            left_out = set((~taken).nonzero()[0].tolist())
-            self.groups.observe_all(rows["rank"].tolist(), sheet.calls, left_out, now_ns)
+            left_out = set(rows["rank"][~taken & (rows["new"] > 0)].tolist())
+            self.groups.observe_all(sheet.calls, left_out, now_ns)
             for table in sheet.steps:
                 marks = np.frombuffer(table.marks, MARK)
                 new = self.ranks.take_marks(table.index, marks, taken[marks["row"]])
@@ -158,6 +166,7 @@ class Attempt(msgspec.Struct, dict=True):
         if self.groups.whole:
             self.groups.span_the_job(self.size, len(self.ranks))
         if self.groups.disputed:
+            self.groups.renew_disputes(self.ranks, now_ns)
             running = ~self.ranks.having(EXITED)
             if self.ranks.quiet_ns[running].max(initial=0) < _DISPUTE_OVER_NS:
                 self.groups.forget_disputes(before_ns=now_ns - _DISPUTE_OVER_NS)

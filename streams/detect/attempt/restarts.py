@@ -69,11 +69,6 @@ class Attempts(msgspec.Struct):
             rank = self._admit(window, message, rank, now_ns, rules)
         self.attempt.update(rank, window, message, now_ns)
 
-    def settle(self) -> None:
-        """Call it before a snapshot or a report."""
-        for attempt in (self.attempt, *self.unjudged):
-            attempt.ranks.settle()
-
     def _follow_the_log(self, window: Window) -> bool:
         """A log's reader numbers its runs. Returns False for a process of an earlier one."""
         meta, run = window.meta, window.meta.attempt or 0

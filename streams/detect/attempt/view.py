@@ -115,7 +115,9 @@ class View:
         if self.health and not self.final:
             alive &= heard["heard_ns"] >= self.now_ns - self._silence_ns
         lag_ns = heard["heard_ns"] - heard["offset_ns"] - rows["now_ns"]
-        alive &= (lag_ns <= _LATE_NS) | (heard["has_offset"] == 0)
+        late = (lag_ns > _LATE_NS) & (heard["has_offset"] == 1)
+        if late.any():
+            alive &= ~late | (lag_ns - self._least_lag_ns <= _LATE_NS)
         return alive
 
     def _silent_waiters(self) -> list[int]:
@@ -211,10 +213,9 @@ class View:
 
     @cached_property
     def _least_lag_ns(self) -> int:
-        recent = (r for r in self.ranks.values() if self.now_ns - r.heard_ns <= self._silence_ns)
-        lags = [rank.lag_ns for rank in recent]
         # Where other ranks have ended, they are not heard any more, and were not late.
-        return min(lags) if len(lags) == len(self.ranks) else 0
+        all_are_heard = self.ranks.heard["heard_ns"].min() >= self.now_ns - self._silence_ns
+        return int(self.ranks.lags_ns().min()) if all_are_heard else 0
 
     def _job_went_on_after(self, rank: Rank, goodbye_ns: int) -> bool:
         steps, moved_ns = self._furthest
@@ -255,12 +256,11 @@ class View:
         """How long ago the attempt was as this view shows it. 0 unless we read old records."""
         if self.health is None or self.over_for_ns is not None:
             return self.over_for_ns or 0
-        lags = []
-        for rank in self.attempt.processes():
-            if (lag_ns := rank.lag_ns) < _USUAL_LAG_NS:
-                return 0
-            lags.append(lag_ns)
-        return min(lags, default=0)
+        lags = [rank.lag_ns for rank in self.attempt.unranked.values()]
+        if self.attempt.ranks:
+            lags.append(int(self.attempt.ranks.lags_ns().min()))
+        lag_ns = min(lags, default=0)
+        return lag_ns if lag_ns >= _USUAL_LAG_NS else 0
 
     @cached_property
     def ending(self) -> Ending | None:

@@ -1,12 +1,12 @@
 """Process groups: their members, and whether the members agree on each call."""
 
 from bisect import bisect_left, insort
+from collections.abc import Mapping
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from rankwatch import ranks
 from rankwatch.limits import (
@@ -17,6 +17,7 @@ from rankwatch.limits import (
     MAX_UNSEEN_MEMBERSHIPS,
 )
 from rankwatch.ranks import RankItem
+from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.windows import GroupCalls, Lane, Signature
 
 _RECENT_CALLS = 32
@@ -26,7 +27,7 @@ _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
 _SPENT: list[Any] = []
-_HIGH = itemgetter(1)
+_NAME = itemgetter(0)
 
 
 @lru_cache(maxsize=4096)
@@ -49,6 +50,8 @@ class Dispute(msgspec.Struct):
     since_ns: int
     latest_ns: int
     """When the members last disagreed, here or later."""
+    latest: tuple[int, int] | None = None
+    """The furthest position at which they did, after the member that differed there."""
 
 
 class Group(msgspec.Struct):
@@ -70,6 +73,8 @@ class Group(msgspec.Struct):
     """The length of `reference` at which it is next trimmed."""
     keeps: int = _RECENT_CALLS
     """The fewest calls that `reference` is trimmed to."""
+    reached: dict[int, int] = {}
+    """Where a member's range ends, if it has grown since `heard`. It is cheaper to keep up."""
 
     def __post_init__(self) -> None:
         self.reference = [*map(_shared, self.reference)]
@@ -88,66 +93,68 @@ class Group(msgspec.Struct):
             self.base, self.reference = first, []
         elif first < self.base:
             calls, first = calls[self.base - first :], min(self.base, entered)
-        if not calls and self.heard.get(rank, (first, first))[1] >= first:
+        low, high = self._range(rank) or (first, first)
+        if not calls and high >= first:
             return 0
-        unchecked = self._hear([rank], [(0, first, entered)])
+        self.heard[rank] = (low if high >= first else first, entered)
+        self.reached.pop(rank, None)
         if calls:
-            known = self._known(first, len(calls))
+            known = self.reference[first - self.base : first - self.base + len(calls)]
             if known != calls[: len(known)]:
                 self._disagree(rank, first, known, calls, now_ns)
             if calls[-1][0] is None:
                 self.vague[rank] = None
             self._extend(calls[len(known) :])
-        return unchecked
+        return max(first - high, 0)
 
-    def compare_all(self, ranks: list[int], agreed: GroupCalls, now_ns: int) -> int:
-        """The same for members that agree with each other. `ranks` gives the rank of each row."""
-        calls = _spelled(agreed.calls, agreed.signatures)
-        if not self.reference:
-            self.base = agreed.first
-        at = agreed.first - self.base
-        news = calls if at >= 0 else calls[-at:]
-        known = self._known(max(agreed.first, self.base), len(news))
-        is_plain = at <= len(self.reference) and all(op for op, _, _ in agreed.signatures)
-        if is_plain and known == news[: len(known)]:
-            unchecked = self._hear(ranks, agreed.members)
-            self._extend(news[len(known) :])
-            return unchecked
-        return self.compare_each(ranks, agreed, now_ns)
-
-    def compare_each(self, ranks: list[int], agreed: GroupCalls, now_ns: int) -> int:
-        calls, at = _spelled(agreed.calls, agreed.signatures), agreed.first
+    def compare_all(self, agreed: GroupCalls, left_out: set[int], now_ns: int) -> int:
+        """The same for members that agree with each other, and have no gap before these calls."""
+        calls, at = _spelled(agreed.calls, agreed.signatures), agreed.first - self.base
+        known = self.reference[at : at + len(calls)]
+        if (
+            0 <= at <= len(self.reference) > 0
+            and known == calls[: len(known)]
+            and all(map(_NAME, agreed.signatures))
+            and (not left_out or left_out.isdisjoint(agreed.ranks))
+        ):
+            self.reached.update(zip(agreed.ranks, agreed.entered, strict=True))
+            self._extend(calls[len(known) :])
+            return 0
+        at = agreed.first
         return sum(
-            self.compare(ranks[row], first, calls[first - at : entered - at], now_ns)
-            for row, first, entered in agreed.members
+            self.compare(rank, first, calls[first - at : entered - at], now_ns)
+            for rank, first, entered in zip(
+                agreed.ranks, agreed.firsts, agreed.entered, strict=True
+            )
+            if rank not in left_out
         )
 
-    def _known(self, first: int, count: int) -> list[Signature]:
-        return self.reference[first - self.base : first - self.base + count]
+    def skip_to(self, rank: int, entered: int) -> int:
+        """A member shows no calls. Returns how many it has made that went unchecked."""
+        heard = self._range(rank)
+        if heard and heard[1] >= entered:
+            return 0
+        self.heard[rank] = entered, entered
+        self.reached.pop(rank, None)
+        return entered - heard[1] if heard else 0
 
-    def _hear(self, ranks: list[int], members: list[tuple[int, int, int]]) -> int:
-        """Notes up to where members were compared. Returns how many of their calls were not."""
-        heard, base, unchecked = self.heard, self.base, 0
-        for row, first, entered in members:
-            rank = ranks[row]
-            if first < base:
-                first = base if base < entered else entered
-            low, high = heard.get(rank) or (first, first)
-            if high < first:
-                low, unchecked = first, unchecked + first - high
-            elif first == entered:
-                continue
-            heard[rank] = low, entered
-        return unchecked
+    def _range(self, rank: int) -> tuple[int, int] | None:
+        heard = self.heard.get(rank)
+        return (heard[0] if heard else 0, self.reached[rank]) if rank in self.reached else heard
 
     def _extend(self, calls: list[Signature]) -> None:
         """Keeps the calls that some member has yet to be compared with, and the last few."""
         self.reference += calls
         if len(self.reference) <= self.trim_at:
             return
-        end = self.base + len(self.reference)
-        all_heard = len(self.heard) >= (self.size or len(self.members))
-        slowest = min(map(_HIGH, self.heard.values())) if all_heard else self.base
+        end, size, highs = (
+            self.base + len(self.reference),
+            self.size or len(self.members),
+            self.reached,
+        )
+        if not 0 < size <= len(highs):
+            highs = {rank: high for rank, (_, high) in self.heard.items()} | highs
+        slowest = min(highs.values()) if len(highs) >= size else self.base
         kept = min(max(end - slowest, self.keeps), MAX_COMPARED_CALLS, len(self.reference))
         self.base, self.trim_at = end - kept, kept + _RECENT_CALLS
         del self.reference[:-kept]
@@ -165,6 +172,8 @@ class Group(msgspec.Struct):
             if seq == self.dispute.seq:
                 self.dispute.dissent[rank] = call
             self.dispute.latest_ns = now_ns
+            if self.dispute.latest is None or seq > self.dispute.latest[1]:
+                self.dispute.latest = rank, seq
 
     def has_agreed_since(self, since_ns: int) -> bool:
         """Whether the members have gone past their dispute, and not differed since `since_ns`."""
@@ -176,7 +185,8 @@ class Group(msgspec.Struct):
     def votes(self, dispute: Dispute) -> dict[Signature, list[int]]:
         """Who made which call at the disputed position."""
         votes: dict[Signature, list[int]] = {}
-        for rank, (low, high) in sorted(self.heard.items()):
+        for rank in sorted(self.heard.keys() | self.reached.keys()):
+            low, high = self._range(rank) or (0, 0)
             if rank in dispute.dissent or (low <= dispute.seq < high and rank not in self.vague):
                 votes.setdefault(dispute.dissent.get(rank, dispute.reference), []).append(rank)
         return votes
@@ -212,31 +222,38 @@ class Groups(msgspec.Struct):
                 self._declare(lane, declared[lane.digest], seen)
             if lane.seat and lane.digest in self.by_digest:
                 self._seat(self.by_digest[lane.digest], rank, lane, *lane.seat)
-            if lane.calls and (digest := self.find(lane, rank)):
+            if lane.peer is None and (digest := self.find(lane, rank)):
                 group = self.by_digest[digest]
-                calls = _spelled(lane.calls, lane.signatures)
-                self.uncompared += group.compare(rank, lane.entered - len(calls), calls, now_ns)
+                if lane.calls:
+                    calls = _spelled(lane.calls, lane.signatures)
+                    self.uncompared += group.compare(rank, lane.entered - len(calls), calls, now_ns)
+                else:
+                    self.uncompared += group.skip_to(rank, lane.entered)
                 if group.dispute:
                     self.disputed[digest] = None
             lane.calls = lane.signatures = _SPENT
 
-    def observe_all(
-        self, ranks: list[int], calls: list[GroupCalls], left_out: set[int], now_ns: int
-    ) -> None:
-        """Compares the calls of a sheet. `ranks` has each row's rank, and `left_out` are rows."""
+    def observe_all(self, calls: list[GroupCalls], left_out: set[int], now_ns: int) -> None:
+        """Compares the calls of a sheet, but for those of the ranks that are left out."""
         for agreed in calls:
             if group := self.by_digest.get(agreed.digest):
-                compare = group.compare_all
-                if left_out and not left_out.isdisjoint(row for row, _, _ in agreed.members):
-                    members = [member for member in agreed.members if member[0] not in left_out]
-                    agreed, compare = replace(agreed, members=members), group.compare_each
-                self.uncompared += compare(ranks, agreed, now_ns)
+                self.uncompared += group.compare_all(agreed, left_out, now_ns)
                 if group.dispute:
                     self.disputed[agreed.digest] = None
 
     def declared(self) -> dict[str, list[RankItem]]:
         """The members of each group, as a message gives them."""
         return {digest: ranks.compress(group.members) for digest, group in self.by_digest.items()}
+
+    def renew_disputes(self, ranks: Mapping[int, Rank], now_ns: int) -> None:
+        """One is current while a call that differs is open: its device may be far behind."""
+        for digest in self.disputed:
+            group = self.by_digest[digest]
+            if (dispute := group.dispute) and dispute.latest and dispute.latest[0] in ranks:
+                number, seq = dispute.latest
+                lanes = (lane for lane in ranks[number].window.lanes if lane.peer is None)
+                if any(lane.name == group.name and lane.done <= seq for lane in lanes):
+                    dispute.latest_ns = now_ns
 
     def forget_disputes(self, before_ns: int) -> None:
         """Forget those of the groups that have agreed since then."""

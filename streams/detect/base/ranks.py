@@ -9,13 +9,16 @@ from collections.abc import Iterable, Iterator, KeysView, Mapping
 from functools import cached_property
 from itertools import compress
 
+import msgspec
 import numpy as np
 
+from rankwatch.events import LARGEST_NUMBER
 from rankwatch.streams import rows as row
 from rankwatch.streams.arrays import Flags, Ints
 from rankwatch.streams.detect.base.clock import observe_all
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.rows import ROW, Rows
+from rankwatch.units import DATES_FROM_NS
 from rankwatch.windows import Mark, Sheet, unpack_windows
 
 HEARD = np.dtype(
@@ -29,10 +32,25 @@ HEARD = np.dtype(
 )
 """What `Rank` holds besides its window."""
 PACE = np.dtype([(name, float) for name in ("excess", "usual_own_ns", "recent_own_ns")])
-"""Written by the detectors of pace. The objects get it only in `settle`."""
+"""Written by the detectors of pace. The objects get it only for a report or a snapshot."""
 
 _DATED = row.EXITED | row.GOODBYE | row.TIMED_OUT
 """We note when we first see one of these, so a window that changes one is read at once."""
+
+
+class Unread(msgspec.Struct):
+    """What a snapshot holds of the ranks whose objects are out of date."""
+
+    hosts: list[bytes]
+    host_of: list[int]
+    """For each of `rows`, an index into `hosts`."""
+    rows: bytes
+    heard: bytes
+
+    def __post_init__(self) -> None:
+        sizes = len(self.rows) / ROW.itemsize, len(self.heard) / HEARD.itemsize
+        if sizes != (len(self.host_of),) * 2 or set(self.host_of) != set(range(len(self.hosts))):
+            raise ValueError("the unread windows do not fit their rows")
 
 
 class Ranks(Mapping[int, Rank]):
@@ -41,11 +59,17 @@ class Ranks(Mapping[int, Rank]):
     Call `changed` after changing a rank.
     """
 
-    def __init__(self, ranks: dict[int, Rank]) -> None:
+    def __init__(self, ranks: dict[int, Rank], unread: Unread | None = None) -> None:
         self.looks = 0
         """How often a rank was asked for, as a measure of the work that the rules have done."""
         self._ranks = ranks
         self._start()
+        if unread and ranks:
+            rows = np.frombuffer(unread.rows, ROW)
+            slots = self.slots(rows["rank"])[0]
+            self._rows[slots], self._heard[slots] = rows, np.frombuffer(unread.heard, HEARD)
+            hosts = map(unread.hosts.__getitem__, unread.host_of)
+            self._unread.update(zip(rows["rank"].tolist(), hosts, strict=True))
 
     def _start(self) -> None:
         self.highest = max(self._ranks, default=None)
@@ -96,9 +120,26 @@ class Ranks(Mapping[int, Rank]):
         return taken
 
     def settle(self) -> None:
-        """Bring every object up to date, as a report or a snapshot needs it."""
-        for packed in dict.fromkeys(self._unread.values()):
+        """Bring every object up to date."""
+        for packed in self._unread_hosts().values():
             self._read(packed)
+        self._store_pace()
+
+    def for_snapshot(self) -> Unread | None:
+        """What the objects lack. Storing it costs far less than reading it."""
+        self._store_pace()
+        if not self._unread:
+            return None
+        hosts, slots = self._unread_hosts(), self.slots(self._unread)[0]
+        indexes = {key: index for index, key in enumerate(hosts)}
+        host_of = list(map(indexes.__getitem__, map(id, self._unread.values())))
+        rows, heard = self._rows.take(slots), self._heard.take(slots)
+        return Unread(list(hosts.values()), host_of, rows.tobytes(), heard.tobytes())
+
+    def _unread_hosts(self) -> dict[int, bytes]:
+        return dict(zip(map(id, self._unread.values()), self._unread.values(), strict=True))
+
+    def _store_pace(self) -> None:
         for rank, (excess, usual, recent) in zip(
             self._ranks.values(), self.pace.tolist(), strict=True
         ):
@@ -125,6 +166,16 @@ class Ranks(Mapping[int, Rank]):
         rows = self.rows
         quiet_ns: Ints = rows["now_ns"] - rows["progress_ns"]
         return quiet_ns
+
+    def lags_ns(self) -> Ints:
+        """Each one's `Rank.lag_ns`."""
+        rows, heard = self.rows, self.heard
+        lags_ns: Ints = heard["heard_ns"] - heard["offset_ns"] - rows["now_ns"]
+        undated = (rows["now_ns"] <= DATES_FROM_NS) | self.having(row.HAS_GAPS)
+        for slot in (undated & (heard["has_offset"] == 0)).nonzero()[0].tolist():
+            lag_ns = self[int(rows["rank"][slot])].lag_ns
+            lags_ns[slot] = max(-LARGEST_NUMBER, min(lag_ns, LARGEST_NUMBER))
+        return lags_ns
 
     def having(self, flags: int) -> Flags:
         """Which ranks have any of these flags of `rows`."""
@@ -158,18 +209,20 @@ class Ranks(Mapping[int, Rank]):
     def take_rows(self, sheet: Sheet, rows: Rows, offered: Flags, now_ns: int) -> Flags:
         """Takes those offered that only carry on from a rank's last window, and tells which."""
         slots, taken = self.slots(rows["rank"])
-        known = self.rows[slots]
+        known = self.rows.take(slots)
         taken &= offered & (rows["process"] == known["process"])
         taken &= (rows["started_ns"] == known["started_ns"]) & (rows["spans"] >= known["spans"])
         taken &= (rows["now_ns"] >= known["now_ns"]) & (rows["last_ns"] >= known["last_ns"])
         taken &= (rows["flags"] ^ known["flags"]) & _DATED == 0
+        taken &= rows["entered"] - rows["new"] == known["entered"]  # Else some calls were missed.
         has_news = (rows["last_ns"] > known["last_ns"])[taken]
-        slots, rows = slots[taken], rows[taken]
+        slots, rows = slots[taken], rows.compress(taken)
 
-        heard = self._heard[slots]
+        heard = self._heard.take(slots)
         heard["heard_ns"] = now_ns
         observe_all(heard, has_news, now_ns - rows["now_ns"], rows["flags"] & row.BEHIND != 0)
-        self._rows[slots], self._heard[slots] = rows, heard
+        self._rows.put(slots, rows)
+        self._heard.put(slots, heard)
         hosts = np.array(sheet.hosts, object).repeat(sheet.counts)
         self._unread.update(zip(rows["rank"].tolist(), hosts[taken].tolist(), strict=True))
         return taken

@@ -97,7 +97,9 @@ def _tightest_circle(edges: _Edges, stall: Stall) -> list[Call]:
         return min(map(waited_ns, circle))
 
     awaited = {other for others in edges.values() for other in others}
-    starts = sorted(awaited.intersection(edges), key=waited_ns, reverse=True)[:_MAX_SEARCHES]
+    starts = sorted(filter(awaited.__contains__, edges), key=waited_ns, reverse=True)[
+        :_MAX_SEARCHES
+    ]
     circles = [circle for start in starts if (circle := _circle_through(start, edges))]
     return min(circles, key=lambda circle: (len(circle), -closed_ago_ns(circle)), default=[])
 

@@ -72,6 +72,8 @@ class WaitGraph:
             self._enter(number)
         while self._queue:
             self._follow(*self._queue.popleft())
+        for call in self.calls:
+            call.waiters.sort()
 
     @property
     def calls(self) -> Iterable[Call]:
@@ -127,7 +129,7 @@ class WaitGraph:
             for call in by_missing.get(queue.popleft(), ()):
                 if call not in seen:
                     seen.add(call)
-                    links.append(Wait(sorted(call.waiters), call.label, call.missing))
+                    links.append(Wait(call.waiters, call.label, call.missing))
                     queue.extend(number for number in call.waiters if number not in reached)
                     reached.update(call.waiters)
         return links[:_MAX_CHAIN][::-1]
