@@ -54,12 +54,11 @@ class Calls:
         self._begins = _table((order == BEGIN).nonzero()[0], columns.begins, len(BEGIN_FIELDS))
         self._ends = _table((order == END).nonzero()[0], columns.ends, len(END_FIELDS))
         begins, ends = self._begins, self._ends
-        if (
-            min(begins.min(initial=0), ends[:-1].min(initial=0)) < 0
-            or ends[-1].min(initial=0) < NO_DURATION
-            or max(begins.max(initial=0), ends.max(initial=0)) > LARGEST_NUMBER
-            or begins[1].max(initial=-1) >= len(self.kinds)
-        ):
+        # Without a sign, a negative number is a very large one.
+        largest = begins.view(np.uint64).max(axis=1, initial=0).tolist()
+        largest += ends[1:-1].view(np.uint64).max(axis=1, initial=0).tolist()
+        largest.append(int((ends[-1] - NO_DURATION).view(np.uint64).max(initial=0)) + NO_DURATION)
+        if max(largest) > LARGEST_NUMBER or (begins.size and largest[1] >= len(self.kinds)):
             raise FormatError("damaged events message: a number in its columns is out of range")
 
     def __len__(self) -> int:
@@ -108,8 +107,9 @@ def _table(places: Ints, packed: bytes, fields: int) -> Ints:
     planes = np.frombuffer(packed, np.uint8).reshape(fields, NUMBER_BYTES, len(places))
     table = np.empty((fields + 1, len(places)), "<i8")
     table[0] = places
+    digits = table.view(np.uint8).reshape(fields + 1, len(places), NUMBER_BYTES)[1:]
     for byte in range(NUMBER_BYTES):
-        table.view(np.uint8)[1:, byte::NUMBER_BYTES] = planes[:, byte]
+        digits[:, :, byte] = planes[:, byte]
     return table
 
 

@@ -17,6 +17,7 @@ from rankwatch.streams.join.calls import Calls
 from rankwatch.streams.join.lanes import LaneKey, lane_key
 from rankwatch.streams.join.repeats import Repeats
 from rankwatch.streams.join.state import ProcessState
+from rankwatch.streams.rows import packed
 
 _MOST_EVENTS = 8192
 _LONGEST_NS = 1 << 49
@@ -144,18 +145,22 @@ class _Stretch:
     def _pair(self) -> None:
         """Finds each end's begin, among the calls that were open before and those begun here."""
         process, begins, ends = self._process, self._begins, self._ends
-        before = [
-            (-1, self._tally(begin, key), begin.ts, span_id, begin.seq or 0)
-            for span_id, (begin, key) in process.calls.items()
-        ]
-        # The last row is for the ends whose id is above all others.
-        table = np.empty((5, len(before) + len(begins.at) + 1), np.int64)
-        table[:, : len(before)] = np.array(before, np.int64).reshape(-1, 5).T
-        table[:, len(before) : -1] = (begins.at, self._tally_of_kind[begins.kind], *begins[2:])
+        tallies, before = self._tallies, len(process.calls)
+        numbers: list[int] = []
+        for span_id, (begin, key) in process.calls.items():
+            known = tallies.get((begin.name, key))
+            numbers += self._tally(begin, key) if known is None else known, begin.ts, span_id
+            numbers.append(begin.seq or 0)
+        # A row for each call, and a last one for the ends whose id is above all others.
+        table = np.empty((5, before + len(begins.at) + 1), np.int64)
+        table[0, :before] = -1
+        table[1:, :before] = np.frombuffer(packed(numbers), "<i8").reshape(before, 4).T
+        for field, column in enumerate((begins.at, self._tally_of_kind[begins.kind], *begins[2:])):
+            table[field, before:-1] = column
         table[:, -1] = (0, _NEW, 0, LARGEST_NUMBER + 1, 0)
 
         row = table[3].searchsorted(ends.id)
-        at, tally, begun_ns, span_id, seq = table.take(row, axis=1)
+        at, tally, begun_ns, span_id, seq = (column[row] for column in table)
         turn = np.arange(len(row))
         first_end = np.full(table.shape[1], len(row))
         np.minimum.at(first_end, row, turn)
@@ -166,13 +171,13 @@ class _Stretch:
         ordinary &= (tally != _NEW) & (ends.ts - start_ns < _LONGEST_NS)
         if (count := leading(ordinary)) < len(row):
             self._stop_at(int(ends.at[count]))
-        rows = len(before) + len(self._begins.at)
+        rows = before + len(self._begins.at)
         self._is_open = first_end[:rows] >= count
         # After each end, the oldest open call is the first row that ends later, or not here.
-        later = np.append(row[1:count], leading(~self._is_open))[:count]
+        later = np.concatenate((row[1:count], [leading(~self._is_open)]))[:count]
         oldest = np.minimum.accumulate(later[::-1])[::-1]
-        has_begun = (oldest < rows) & (table[0, oldest] < ends.at[:count])
-        oldest_ns = np.where(has_begun, table[2, oldest], LARGEST_NUMBER)
+        has_begun = (oldest < rows) & (table[0][oldest] < ends.at[:count])
+        oldest_ns = np.where(has_begun, table[2][oldest], LARGEST_NUMBER)
         self._ended = tally[:count], start_ns[:count], seq[:count], oldest_ns
 
     def _apply_begins(self) -> None:
