@@ -164,6 +164,12 @@ class Judge:
         """The name that a reported job has in its traces."""
         return self._jobs[name].traced_name
 
+    def settled_jobs(self) -> dict[str, Job] | None:
+        """All jobs by name. None if some share a name, or a process has yet to be placed."""
+        if any(len(n.jobs) != 1 or n.has_newcomers for n in self._namesakes.values()):
+            return None
+        return {name: namesakes.jobs[0] for name, namesakes in self._namesakes.items()}
+
     def snapshot(self) -> bytes:
         attempts = [attempt for job in self._jobs.values() for attempt in job.attempts()]
         for attempt in attempts:

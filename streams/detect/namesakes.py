@@ -51,6 +51,10 @@ class Namesakes:
         self._owners: dict[str, Job] = {}
         """By process, where there are several jobs."""
 
+    @property
+    def has_newcomers(self) -> bool:
+        return bool(self._newcomers)
+
     def is_sorting(self, job: Job, now_ns: int) -> bool:
         """Whether a job that has just begun may hold ranks of another, so that no verdict holds."""
         if not self._newcomers or not job.sources.by_name:

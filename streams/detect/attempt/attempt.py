@@ -1,6 +1,6 @@
 """One run of a job, as one source shows it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import msgspec
@@ -70,6 +70,11 @@ class Attempt(msgspec.Struct, dict=True):
     def ranks(self) -> Ranks:
         unread, self.unread = self.unread, None
         return Ranks(self.stored_ranks, unread)
+
+    @cached_property
+    def step_watchers(self) -> list[Callable[[Step], None]]:
+        """Called after the detectors have seen a step. They are no part of a snapshot."""
+        return []
 
     @property
     def pace_detectors(self) -> list[PaceDetector]:
@@ -196,6 +201,8 @@ class Attempt(msgspec.Struct, dict=True):
             stepless = bool(ranks.rows["flags"][step.slots[0]] & STEPLESS)
             whole = self.pace.started or not stepless or self._is_whole_step(step)
             self.pace.observe(step, stepless, whole, rules)
+            for watcher in self.step_watchers:
+                watcher(step)
 
     def _paused(self, step: Step, rules: Rules) -> bool:
         """Whether the step held a stall, which was reported as a pause and is no straggler's."""

@@ -40,3 +40,7 @@ class PaceDetector(msgspec.Struct):
         """All that is wrong now, without changing anything. An incident of this detector that is
         left out has recovered, so an empty list means healthy."""
         raise NotImplementedError
+
+    def verdict(self, context: Context) -> object:
+        """Changes whenever its findings do in more than their figures."""
+        return [(f.key, f.kind, f.cause, f.culprits) for f in self.findings(context)]

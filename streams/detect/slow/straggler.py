@@ -207,6 +207,9 @@ class Stragglers(PaceDetector):
             for host, numbers in by_host.items()
         ]
 
+    def verdict(self, context: Context) -> object:
+        return {n: (s.pattern, s.host) for n, s in self._named(context.ranks).items()}
+
     def _finding(self, host: str, numbers: list[int], ranks: Ranks, sharers: int) -> Finding:
         suspects = {number: self.suspects[number] for number in numbers}
         worst = max(suspects.values(), key=lambda suspect: suspect.lost_ns)
