@@ -6,13 +6,17 @@ from rankwatch.batches import Batch
 from rankwatch.incidents import Change
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport
+from rankwatch.streams.detect import steady
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.join.sheets import merged
 
+_JOBS_PER_RUNNING = 4
+
 
 class Offline:
     def __init__(self, rules_for: Callable[[str], Rules]) -> None:
+        self._rules_for = rules_for
         self._joiner = Joiner()
         self._judge = Judge(rules_for, live=False)
         self._last_ns: dict[str, int] = {}
@@ -32,6 +36,28 @@ class Offline:
         jobs = dict.fromkeys((message.job for message in (*early, *due)), now_ns)
         self._last_ns.update(jobs)
         return [change for job in jobs for change in self._judge.tick_job(job, now_ns)]
+
+    def harmless_gap_ns(self, jobs: Iterable[str]) -> int:
+        """How long a rank of these jobs may stand still in a slice for `try_feed`, or else 0."""
+        known, names = self._judge.settled_jobs(), set(jobs)
+        # A try saves the state of every job, also of those that have ended.
+        if not known or not names <= known.keys() or len(known) > _JOBS_PER_RUNNING * len(names):
+            return 0
+        return min(steady.harmless_gap_ns(known[name], self._rules_for(name)) for name in names)
+
+    def try_feed(self, now_ns: int, batches: list[Batch]) -> bool:
+        """`feed` for a long slice. If anything happened in it, it is undone and False is returned,
+        so that shorter slices can show when."""
+        known, last_ns = self._judge.settled_jobs() or {}, dict(self._last_ns)
+        joiner, judge = self._joiner.snapshot(), self._judge.snapshot()
+        names = {batch.job for batch in batches}
+        trials = [steady.Trial(known[name], self._rules_for(name)) for name in names]
+        if not self.feed(now_ns, batches) and all(trial.end() for trial in trials):
+            return True
+        self._joiner = Joiner(snapshot=joiner)
+        self._judge = Judge(self._rules_for, judge, live=False)
+        self._last_ns = last_ns
+        return False
 
     def reports(self, now_ns: int) -> list[JobReport]:
         """Of the jobs just fed at `now_ns`, the reports that a live run would publish."""

@@ -65,9 +65,11 @@ def command(
         _check_target(html)
     paths = tuple(_save_stdin() if str(path) == "-" else path for path in dict.fromkeys(paths))
     replay = Replay(paths, job=settings.job, world_size=world_size)
-    ticks = _with_progress(replay) if sys.stderr.isatty() else replay
     relax_collector()
     offline = Offline(settings.rules_for)
+    ticks = replay.slices(None if html else offline)  # The page's history needs every second.
+    if sys.stderr.isatty():
+        ticks = _with_progress(replay, ticks)
     if html:
         reports, page = judge_with_page(ticks, offline)
         _write(html, page)
@@ -145,9 +147,9 @@ def _write(path: Path, page: bytes) -> None:
         raise RankwatchError(f"cannot write {name}: {error.strerror}; choose another") from None
 
 
-def _with_progress(replay: Replay) -> Iterator[tuple[int, list[Batch]]]:
-    """The replay, with a progress bar once it has proved to be long."""
-    ticks = iter(replay)
+def _with_progress(replay: Replay, slices: _Ticks) -> Iterator[tuple[int, list[Batch]]]:
+    """The replay's slices, with a progress bar once it has proved to be long."""
+    ticks = iter(slices)
     show_at = time.monotonic() + _PROGRESS_AFTER_S
     for tick in ticks:
         yield tick

@@ -9,6 +9,7 @@ from rankwatch.events import Event, Meta
 
 _NEVER = 1 << 64
 _PIECE_EVENTS = 2048
+_PEEKED_BEYOND = 8
 _TS = attrgetter("ts")
 
 
@@ -21,6 +22,11 @@ class Run(NamedTuple):
     file: str
     offset_ns: int
     """How far the process's clock is ahead of the replay's."""
+
+
+class Part(NamedTuple):
+    run: Run
+    events: list[Event]
 
 
 class Cursor:
@@ -58,6 +64,20 @@ class Cursor:
                 self.due_ns = self._time(0) - run.offset_ns
             else:
                 self._enter(self._following)
+
+    def peek(self, end_ns: int, most: int) -> list[Event]:
+        """What comes next in this run: to a little past `end_ns`, or about `most` events."""
+        events, until_ns = self._events, end_ns + (self.run.offset_ns if self.run else 0)
+        while not self._complete and len(events) < most and events[-1].ts <= until_ns:
+            self._read_on()
+        return events[: min(most, self._find(until_ns) + _PEEKED_BEYOND)]
+
+    def skip(self, count: int, last_ns: int) -> None:
+        """Passes some, and not all, of what `peek` gave. The last had the time `last_ns`."""
+        del self._events[:count]
+        self._before_ns = last_ns
+        self._fill()
+        self.due_ns = self._time(0) - (self.run.offset_ns if self.run else 0)
 
     def _find(self, until_ns: int) -> int:
         """How many of the events held are due."""

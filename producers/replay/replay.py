@@ -2,38 +2,33 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from rankwatch.batches import UNKNOWN_HOST, Batch, Chunk, Skips
+from rankwatch.batches import Batch
 from rankwatch.errors import InputError
-from rankwatch.events import Event, Exit, Meta, Off
+from rankwatch.events import Event, Meta
 from rankwatch.producers.identity import DEFAULT_JOB
+from rankwatch.producers.replay.batcher import Batcher, SourceKey
 from rankwatch.producers.replay.clocks import Clock, Sample, estimate_offsets
 from rankwatch.producers.replay.cursor import Cursor, Run
 from rankwatch.producers.replay.files import Reading, TraceFile, find_files, read_head
+from rankwatch.producers.replay.strides import Follower, Strides
 from rankwatch.text import printable
 from rankwatch.units import SECOND
 
 _READ_AHEAD_BYTES = 8 << 20  # Over all files.
 _READ_BYTES = (2 << 10, 128 << 10)
-_SLICE_EVENTS = 500_000
 _KEPT_EVENTS = 2_000_000  # Of files that are read whole. The rest are read a second time.
-_TAIL_EVENTS = 8  # Times are only roughly in order, so the newest is among the last few.
-_ENDINGS = frozenset({Exit, Off})
-
-_SourceKey = tuple[str, str]
-"""A job and a trace format."""
 
 
 class _Track(NamedTuple):
     """A file, with those that rotation made of the same process, oldest first."""
 
     start_ns: int
-    source: _SourceKey
+    source: SourceKey
     files: list[TraceFile]
 
 
@@ -63,11 +58,16 @@ class Replay:
         self._share_bytes = max(smallest, min(largest, _READ_AHEAD_BYTES // len(self._tracks)))
 
     def __iter__(self) -> Iterator[tuple[int, list[Batch]]]:
+        return self.slices()
+
+    def slices(self, follower: Follower | None = None) -> Iterator[tuple[int, list[Batch]]]:
+        """A `follower` is fed longer slices directly where it can be. Those come here empty."""
         self.read_bytes = 0
         waiting = self._tracks[::-1]
         unopened = Counter(track.source for track in waiting)
         cursors: list[Cursor] = []
-        batcher = _Batcher()
+        batcher = Batcher()
+        strides = Strides(follower, batcher) if follower else None
         now_ns = heard_ns = waiting[-1].start_ns
         end_ns = now_ns + SECOND
         while waiting or cursors:
@@ -83,6 +83,10 @@ class Replay:
             now_ns = max(now_ns, reached_ns)
             if batches:
                 yield now_ns, batches
+            opens_ns = waiting[-1].start_ns if waiting else None
+            while strides and (stride_ns := strides.take(cursors, end_ns, opens_ns)):
+                now_ns = heard_ns = end_ns = stride_ns
+                yield now_ns, []
             due = [cursor.due_ns for cursor in cursors] + [t.start_ns for t in waiting[-1:]]
             end_ns = _next_end(end_ns, min(due, default=end_ns), heard_ns, batcher.watching)
 
@@ -154,9 +158,7 @@ class Replay:
         offset_ns = self._offsets.get(job, {}).get(Clock.of(meta), 0)
         return Run(job, meta, meta.process, file.id, offset_ns)
 
-    def _parts(
-        self, files: list[TraceFile], batcher: "_Batcher"
-    ) -> Iterator[tuple[Run, list[Event]]]:
+    def _parts(self, files: list[TraceFile], batcher: Batcher) -> Iterator[tuple[Run, list[Event]]]:
         """Reads `files` in turn, and reports progress and skipped lines on the way."""
         for file in files:
             reading = file.whole.reading if file.whole else Reading(file.path, file.size)
@@ -184,108 +186,3 @@ def _next_end(end_ns: int, due_ns: int, heard_ns: int, watching: bool) -> int:
         return due_ns + SECOND
     stretched_ns = min(end_ns + (end_ns - heard_ns) // 10, due_ns)
     return max(end_ns + SECOND, stretched_ns)
-
-
-@dataclass(slots=True)
-class _Playhead:
-    """How far one process has been replayed."""
-
-    run: Run
-    last_ns: int
-    """Its newest event, on the replay's clock."""
-    chunks: list[Chunk] = field(default_factory=list)
-    """Its chunks in the current slice."""
-    ended: bool = False
-
-
-@dataclass(slots=True)
-class _Source:
-    last_ns: int
-    processes: dict[str, _Playhead] = field(default_factory=dict)
-
-
-class _Batcher:
-    """Gathers the events of one slice into batches, with heartbeats for idle processes."""
-
-    def __init__(self) -> None:
-        self._sources: dict[_SourceKey, _Source] = {}
-        self._sent: Counter[tuple[str, str]] = Counter()
-        """Events by file and process."""
-        self._skipped: Counter[str] = Counter()
-        self._skips: dict[str, tuple[Run, Skips]] = {}
-
-    @property
-    def watching(self) -> bool:
-        """Some source has begun, and has more to come."""
-        return bool(self._sources)
-
-    def note_skips(self, run: Run, reading: Reading) -> None:
-        decoder = reading.decoder
-        if decoder.skipped > self._skipped[run.file]:
-            self._skipped[run.file] = decoder.skipped
-            self._skips[run.file] = run, Skips(run.file, decoder.skipped, decoder.problems)
-
-    def collect(self, cursors: list[Cursor], end_ns: int) -> bool:
-        """Takes what is due by `end_ns`, and tells whether there was anything."""
-        most = _SLICE_EVENTS // (len(cursors) + 1) + 1
-        due = [cursor for cursor in cursors if cursor.due_ns <= end_ns]
-        for cursor in due:
-            newest = None
-            for run, events in cursor.take(end_ns, most):
-                newest = self._add(run, events, end_ns)
-            if newest and cursor.due_ns <= end_ns:
-                newest.behind = True
-        return bool(due)
-
-    def _add(self, run: Run, events: list[Event], end_ns: int) -> Chunk:
-        key = run.job, run.meta.source
-        began_ns = min(run.meta.ts - run.offset_ns, end_ns)
-        source = self._sources.get(key) or self._sources.setdefault(key, _Source(began_ns))
-        process = source.processes.get(run.process)
-        if process is None:
-            process = source.processes[run.process] = _Playhead(run, began_ns)
-        first = self._sent[run.file, run.process]
-        self._sent[run.file, run.process] = first + len(events)
-        if process.chunks and process.run == run and not process.chunks[-1].columns:
-            process.chunks[-1].events += events
-        else:  # Columns are made now, while the events are in the CPU's cache.
-            process.chunks.append(Chunk(run.meta, run.file, first, events).in_columns())
-        process.run = run
-        tail = events[-_TAIL_EVENTS:]
-        for ts in sorted([event.ts for event in tail], reverse=True):
-            if ts - run.offset_ns <= end_ns + SECOND:
-                process.last_ns = max(process.last_ns, ts - run.offset_ns)
-                break
-        process.ended |= not _ENDINGS.isdisjoint(map(type, tail))
-        source.last_ns = max(source.last_ns, min(process.last_ns, end_ns))
-        return process.chunks[-1]
-
-    def close_slice(self, end_ns: int, going: set[_SourceKey]) -> tuple[int, list[Batch]]:
-        """The batches and the time that they reach. A source not `going` ends at its last event."""
-        batches: dict[tuple[str, str], Batch] = {}
-        reached = []
-        for key, source in list(self._sources.items()):
-            reached.append(end_ns if key in going else source.last_ns)
-            for name, process in list(source.processes.items()):
-                _batch_for(process.run, batches).chunks += self._chunks(process, reached[-1])
-                if process.ended:
-                    del source.processes[name]
-            if key not in going:
-                del self._sources[key]
-        for run, skips in self._skips.values():
-            _batch_for(run, batches).skips.append(skips)
-        self._skips.clear()
-        return max(reached, default=end_ns), list(batches.values())
-
-    def _chunks(self, process: _Playhead, end_ns: int) -> list[Chunk]:
-        run = process.run
-        chunks = process.chunks or [Chunk(run.meta, run.file, self._sent[run.file, run.process])]
-        process.chunks = []
-        if not chunks[-1].behind:
-            chunks[-1].idle_ns = max(end_ns - process.last_ns, 0)
-        return chunks
-
-
-def _batch_for(run: Run, batches: dict[tuple[str, str], Batch]) -> Batch:
-    key = run.job, run.meta.host or UNKNOWN_HOST
-    return batches.get(key) or batches.setdefault(key, Batch(*key))

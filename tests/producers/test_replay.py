@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from rankwatch.errors import InputError
-from rankwatch.producers.replay import replay as replay_module
+from rankwatch.producers.replay import batcher
 from rankwatch.producers.replay.replay import Replay
 from rankwatch.units import SECOND
 from tests.support.records import at, beats, collectives, decode, line, meta
@@ -124,7 +124,7 @@ def test_each_process_of_a_file_counts_its_own_events(replay):
 
 
 def test_an_overfull_slice_comes_in_rounds(replay, monkeypatch):
-    monkeypatch.setattr(replay_module, "_SLICE_EVENTS", 100)
+    monkeypatch.setattr(batcher, "_SLICE_EVENTS", 100)
     slices = list(replay(meta() + beats(0) * 9000))
     assert len(events(slices, 0)) == 9000
     assert [chunk.behind for _, chunk in chunks(slices, 0)][-2:] == [True, False]
