@@ -1,5 +1,6 @@
 """`rankwatch analyze`: replays finished traces through the detectors."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -9,6 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
+
+# As numpy is imported, OpenBLAS starts a thread for each core. They spin, and nothing uses them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from rankwatch.batches import Batch
 from rankwatch.cli import config, output
@@ -64,8 +68,8 @@ def command(
     if html:
         _check_target(html)
     paths = tuple(_save_stdin() if str(path) == "-" else path for path in dict.fromkeys(paths))
-    replay = Replay(paths, job=settings.job, world_size=world_size)
     relax_collector()
+    replay = Replay(paths, job=settings.job, world_size=world_size)
     offline = Offline(settings.rules_for)
     ticks = replay.slices(None if html else offline)  # The page's history needs every second.
     if sys.stderr.isatty():
