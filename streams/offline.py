@@ -52,7 +52,9 @@ class Offline:
         joiner, judge = self._joiner.snapshot(), self._judge.snapshot()
         names = {batch.job for batch in batches}
         trials = [steady.Trial(known[name], self._rules_for(name)) for name in names]
-        if not self.feed(now_ns, batches) and all(trial.end() for trial in trials):
+        changes = self.feed(now_ns, batches)
+        uneventful = [trial.end() for trial in trials]
+        if not changes and all(uneventful):
             return True
         self._joiner = Joiner(snapshot=joiner)
         self._judge = Judge(self._rules_for, judge, live=False)

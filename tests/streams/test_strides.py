@@ -93,9 +93,20 @@ def stepped_clock(rank, seconds, record):
         record["ts"] -= 4 * SECOND
 
 
+def absurd_durations(rank, seconds, record):
+    wrong_dtype(rank, seconds, record)
+    if rank == 1 and record["ev"] == "E" and seconds > 20:
+        record["dur_ns"] = 2**62
+
+
 @pytest.mark.parametrize(
     ("change", "kind"),
-    [(wrong_dtype, "mismatch"), (passing_straggler, "straggler"), (stepped_clock, "mismatch")],
+    [
+        (wrong_dtype, "mismatch"),
+        (passing_straggler, "straggler"),
+        (stepped_clock, "mismatch"),
+        (absurd_durations, "mismatch"),
+    ],
 )
 def test_what_passes_while_all_ranks_move_is_seen_at_its_time(change, kind, tmp_path):
     sparse_job.write_job(tmp_path, 8, 150, EPOCH)
