@@ -12,8 +12,8 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import analyze, dumps, memory, scale, tail, worker
-from benchmarks.harness import QUICK, Bench, Figure, Sizes, WrongResult
+from benchmarks import analyze, dumps, memory, page, scale, tail, worker
+from benchmarks.harness import QUICK, Bench, Sizes, WrongResult
 
 PARTS = {
     "analyze": analyze.measure,
@@ -29,32 +29,30 @@ the two sides of a ratio. Blocks are Python's allocations. docs/performance.md h
 """
 
 
-def row(figure: Figure) -> str:
-    value, target, outcome = "", "", ""
-    if figure.value is not None:
-        value = f"{figure.value:,.{0 if figure.value >= 20 else 2}f} {figure.unit}"
-    if figure.value is not None and figure.at_most is not None:
-        target = f"≤ {figure.at_most:,g}"
-        outcome = "met" if figure.value <= figure.at_most else "**missed**"
-    return f"| {figure.label} | {value} | {target} | {outcome} | {figure.detail} |"
-
-
 @click.command(help=__doc__)
 @click.option("--quick", is_flag=True, help="Smaller inputs, for which the targets are not meant.")
 @click.option("--only", type=click.Choice(list(PARTS)), multiple=True, help="May be repeated.")
-def main(quick: bool, only: tuple[str, ...]) -> None:
-    print(_LEGEND)
-    print("| Figure | Measured | Target | Outcome | Detail |\n|---|--:|--:|---|---|", flush=True)
+@click.option("--write", is_flag=True, help="Put the figures into docs/performance.md.")
+@click.option("--baseline", metavar="PYTHON", help="Of another release, to compare `tail` with.")
+def main(quick: bool, only: tuple[str, ...], write: bool, baseline: str | None) -> None:
+    if quick and write:
+        raise click.UsageError("the docs hold the figures of a full run: leave out --quick")
+    print(_LEGEND, page.HEADER, sep="\n", flush=True)
     wrong = []
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rankwatch-benchmark-"))
-        bench = Bench(Path(folder), QUICK if quick else Sizes(), stack)
+        bench = Bench(Path(folder), QUICK if quick else Sizes(), stack, baseline)
         for name in only or PARTS:
+            figures = []
             try:
                 for figure in PARTS[name](bench):
-                    print(row(figure), flush=True)
+                    figures.append(figure)
+                    print(page.row(figure), flush=True)
             except (WrongResult, pytest.fail.Exception) as error:
                 wrong.append(f"{name}: {error}")
+                continue
+            if write:
+                page.write(name, figures)
     if wrong:
         raise click.ClickException("; ".join(wrong))
 

@@ -92,7 +92,11 @@ class Backlog(NamedTuple):
 class Bench:
     """Backlogs and services are made when first asked for, and end with `stack`."""
 
-    def __init__(self, folder: Path, sizes: Sizes, stack: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, sizes: Sizes, stack: ExitStack, baseline: str | None = None
+    ) -> None:
+        self.baseline = baseline
+        """A Python that has another release installed."""
         self.folder = folder
         self.sizes = sizes
         self._stack = stack

@@ -23,9 +23,9 @@ from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import WINDOWS
 
-_SECONDS = 66
-_SLOW_STEPS = range(30, 46)
-_STARTED_S = 20
+_SECONDS = 60
+_SLOW_STEPS = range(30, 44)
+_STARTED_S = 22
 """By then the worker has met every rank, and caught up."""
 _TURNS = 4
 _NAMED_WITHIN_S = 10
@@ -86,7 +86,7 @@ def _alerted_at(cluster: Cluster) -> float:
                 return True
         return False
 
-    wait_until(has_hang, _SECONDS + 120, "the hang")
+    wait_until(has_hang, _SECONDS + 30, "the hang")
     return time.monotonic()
 
 

@@ -7,9 +7,11 @@ them.
 
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from kafka import KafkaConsumer, TopicPartition
 
@@ -35,12 +37,15 @@ action(type="omkafka" broker="{kafka}" topic="{topic}" template="line" partition
 """
 
 
-def ship(cluster: Cluster, backlog: Backlog) -> tuple[ChildProcess, Lap]:
+def ship(
+    cluster: Cluster, backlog: Backlog, python: str = sys.executable
+) -> tuple[ChildProcess, Lap]:
     """Start a tailer, and return once it has sent the backlog. It goes on running."""
     traces = cluster.cwd / "traces"
     traces.mkdir()
     ensure_topics(cluster.settings)
-    (tail,) = cluster.start_tails([traces])
+    state = "--state-dir", cluster.cwd / "state"
+    tail = cluster.start("tail", traces, *state, program=(python, "-m", "rankwatch"))
     wait_until(lambda: "following" in tail.err, _PATIENCE_S, "the tailer to start")
     before_s = _once_idle(tail)
     enough = proc_number(tail.pid, "io", "rchar:") + backlog.size
@@ -64,11 +69,28 @@ def measure(bench: Bench) -> Iterator[Figure]:
 
     long = bench.laps(run, bench.backlog)
     yield bench.backlog.ratio("`tail`, dense", long, 2)
+    yield from _against_the_baseline(bench, long)
     yield wire[bench.backlog]
     yield Figure("`tail`: resident", max(lap.peak_mb for lap in long), "MB", _RESIDENT_MB)
     yield growth("`tail`", bench.laps(run, bench.tenth), long)
     yield from _idle_and_without_kafka(bench)
     yield from _rsyslog(bench)
+
+
+def _against_the_baseline(bench: Bench, laps: list[Lap]) -> Iterator[Figure]:
+    label = "`tail`, dense: against the baseline"
+    if bench.baseline is None:
+        yield Figure(label, None, "", None, "not run: give `--baseline`")
+        return
+
+    def run(backlog: Backlog) -> Lap:
+        with bench.cluster() as cluster:
+            return ship(cluster, backlog, bench.baseline)[1]
+
+    ours, theirs = (
+        median(lap.ratio for lap in each) for each in (laps, bench.laps(run, bench.backlog))
+    )
+    yield Figure(label, ours / theirs, "x", 1.33, f"{ours:.2f} over {theirs:.2f} x floor")
 
 
 def _idle_and_without_kafka(bench: Bench) -> Iterator[Figure]:

@@ -27,6 +27,7 @@ from benchmarks.harness import (
     growth,
     peak_mb,
 )
+from benchmarks.page import PER_1024_RANKS
 from benchmarks.tail import ship
 from lab.cluster import Cluster
 from lab.dense_job import NODE_RANKS, write_job
@@ -164,7 +165,7 @@ def _live(cluster: Cluster, make_job: Callable, ranks: int, seconds: int) -> tup
     pace = f"{batches / watched_s:,.0f} batches and {events / watched_s:,.0f} events a second"
     each = f"{took_s / batches * 1e6:,.0f} µs a batch, windows and detection included"
     return (
-        Figure("", took_s / watched_s, "cores", None, pace),
+        Figure("", took_s / watched_s * 1024 / ranks, PER_1024_RANKS, None, pace),
         Figure("", took_s / (events * floor.line_s), "x floor", None, each),
     )
 

@@ -181,13 +181,17 @@ class GroupCalls(msgspec.Struct, array_like=True, gc=False):
 
     digest: str
     first: int
-    calls: list[int]
-    """Indexes into `signatures`."""
-    signatures: list[Signature]
+    calls: bytes
+    """`Spelling` as MessagePack. Groups that do the same work have equal bytes, read only once."""
     ranks: list[int]
-    firsts: list[int]
     entered: list[int]
-    """For each member, the number of its first call here, and the number after its last."""
+    """For each member, the number after its last call here."""
+    firsts: bytes
+    """For each member, the number of its first call here, as 64-bit numbers."""
+
+
+Spelling = tuple[list[Signature], list[int]]
+"""Signatures, and an index into them for each call."""
 
 
 class Sheet(msgspec.Struct, tag="sheet", gc=False):

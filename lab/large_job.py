@@ -12,6 +12,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from operator import add
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.join.lanes import identify
 from rankwatch.streams.join.sheets import merged
 from rankwatch.units import SECOND
-from rankwatch.windows import Windows
+from rankwatch.windows import Mark, Windows
 from rankwatch.wire import frames
 
 PER_NODE = 8
@@ -35,6 +36,9 @@ _CALLERS = [f"/workspace/trainer/loop.py:{100 + 7 * depth} in level_{depth}" for
 _IN_THE_LOADER = ["/workspace/trainer/data.py:41 in read_shard", *_CALLERS]
 _IN_A_CALL = ["/workspace/trainer/parallel.py:88 in reduce", *_CALLERS]
 _PARTITIONS = 8
+_NOISE_BITS = 20
+_NOISE = range(1 << _NOISE_BITS)
+"""Up to a millisecond."""
 _ACROSS_NODES = (
     ("dp", "reduce_scatter_tensor", 1 << 30),
     ("dp", "all_gather_into_tensor", 1 << 30),
@@ -126,11 +130,22 @@ class LargeJob:
                 window,
                 meta=self._meta(rank, window.meta.ts),
                 lanes=[replace(window.lanes[0], digest=digest), *window.lanes[1:]],
+                now_ns=window.now_ns + self._random.getrandbits(_NOISE_BITS),
+                marks=[*map(self._with_noise, window.marks)],
             )
             for rank, window in enumerate(model.windows, node * PER_NODE)
         ]
         groups |= {digest: ranks} if model.groups else {}
         return Windows(model.job, f"node-{node}", windows, groups, partition=node % _PARTITIONS)
+
+    def _with_noise(self, mark: Mark) -> Mark:
+        """Or a copy's windows would compress to nothing."""
+        a, b, c, d, e, f, *more = self._random.choices(_NOISE, k=6 + len(mark.lane_waits))
+        times = mark.end_ns + a, mark.wall_ns + b, mark.wait_ns + c
+        longest = mark.longest_own_ns + d, mark.longest_wait_ns + e
+        waits = [*map(add, mark.lane_waits, more)]
+        rest = mark.lane_calls, mark.upstream, mark.data_ns + f, mark.excused, mark.lossy
+        return Mark(mark.index, *times, *longest, waits, *rest)
 
     def _model_of(self, node: int) -> int:
         return node and 1 + (node - 1) % (_MODELS - 1)

@@ -17,6 +17,8 @@ Bundle = list[tuple[int, bytes | None, bytes | None]]
 
 FETCH_BYTES = 256 << 10
 """Of each partition at a time. A larger message still comes whole."""
+_FETCH_BYTES_PER_RANK = 64
+"""About half a second of its windows."""
 _BUNDLE_BYTES = 64 << 10
 _BUNDLE_MESSAGES = 128
 _FETCH_EVERY_S = 0.025
@@ -44,6 +46,11 @@ def shorten_long_polls(consumer: Any) -> None:
     others are idle, the busiest partition then waits for as long as that fetch does.
     """
     consumer._fetcher._fetch_max_wait_ms = LONG_POLL_MS
+
+
+def fit_fetches(consumer: Any, ranks: int) -> None:
+    """A worker that judges very many ranks would fall behind on the usual small fetches."""
+    consumer._fetcher._max_partition_fetch_bytes = max(FETCH_BYTES, ranks * _FETCH_BYTES_PER_RANK)
 
 
 class Bundling(DefaultSchedulingStrategy):

@@ -28,6 +28,7 @@ from rankwatch.streams.agents.fetching import (
     LONG_POLL_MS,
     Bundle,
     Bundling,
+    fit_fetches,
     require_private,
     shorten_long_polls,
 )
@@ -180,7 +181,8 @@ class KafkaBus:
     async def check_libraries(self) -> None:
         """Raises if a private attribute has gone. Setting one that was renamed would do nothing."""
         require_private(self.app.consumer, "_thread._ensure_consumer")
-        require_private(await self.probe.connect(), "_fetcher._fetch_max_wait_ms")
+        for name in ("_fetch_max_wait_ms", "_max_partition_fetch_bytes"):
+            require_private(await self.probe.connect(), f"_fetcher.{name}")
 
     def topic(self, stage: Stage) -> faust.TopicT:
         """The input of a stage."""
@@ -257,6 +259,10 @@ class KafkaBus:
         """Call it once the consumer has joined its group."""
         shorten_long_polls(self._consumer)
         self._thread.thread_loop.set_exception_handler(_unless_kafkas)
+
+    def expect(self, ranks: int) -> None:
+        """Call it now and then, with the number of ranks that the worker judges."""
+        fit_fetches(self._consumer, ranks)
 
     def _tp(self, partition_id: PartitionId) -> TopicPartition:
         return TopicPartition(self._topics[partition_id.stage], partition_id.partition)

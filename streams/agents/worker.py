@@ -112,6 +112,8 @@ class Worker:
 
     async def _guard(self) -> None:
         while True:
+            if self._joined and not self._stopping:
+                self._bus.expect(self.pipeline.ranks)
             fault = self._fault()
             self._watchdog.report(fault)
             self._unready = fault or self.pipeline.flow().problem

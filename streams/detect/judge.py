@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import compress, islice
 
 import numpy as np
@@ -72,6 +73,10 @@ class Judge:
     @property
     def jobs(self) -> int:
         return len(self._jobs)
+
+    @property
+    def ranks(self) -> int:
+        return sum(map(_size, self._jobs.values()))
 
     def apply(self, message: Windows | Sheet | Pulse, now_ns: int) -> None:
         """Raises OverflowError for a message of a job that there is no room for."""
@@ -165,14 +170,11 @@ class Judge:
         return self._jobs[name].traced_name
 
     def snapshot(self) -> bytes:
-        attempts = [attempt for job in self._jobs.values() for attempt in job.attempts()]
-        for attempt in attempts:
-            attempt.unread = attempt.ranks.for_snapshot()
-        try:
+        with ExitStack() as stack:
+            for job in self._jobs.values():
+                for attempt in job.attempts():
+                    stack.enter_context(attempt.as_stored())
             return _SNAPSHOTS.encode(self._jobs)
-        finally:
-            for attempt in attempts:
-                attempt.unread = None
 
     def _judge(self, job: Job, now_ns: int, rules: Rules, final: bool) -> list[Change]:
         """An error resolves no incident, and does not stop the alerts of other jobs."""

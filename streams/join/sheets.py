@@ -73,7 +73,9 @@ class _Agreed:
         codes = {signature: code for code, signature in enumerate(dict.fromkeys(self.calls))}
         calls = list(map(codes.__getitem__, self.calls))
         ranks, firsts, entered = map(list, zip(*self.members, strict=True))
-        return GroupCalls(digest, self.first, calls, list(codes), ranks, firsts, entered)
+        return GroupCalls(
+            digest, self.first, pack((list(codes), calls)), ranks, entered, packed(firsts)
+        )
 
 
 class _Draft:

@@ -56,6 +56,11 @@ class Pipeline:
         return [*self._joins.values(), *self._detects.values()]
 
     @property
+    def ranks(self) -> int:
+        """How many it judges."""
+        return sum(partition.ranks for partition in self._detects.values())
+
+    @property
     def in_outage(self) -> bool:
         """Whether Kafka or Redis explains a lack of progress."""
         return (

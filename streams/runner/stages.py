@@ -177,6 +177,10 @@ class DetectPartition(Partition):
         self._rules_for = rules_for
         self._reports: dict[str, JobReport] = {}
 
+    @property
+    def ranks(self) -> int:
+        return self._judge.ranks if self.active else 0
+
     def add_windows(self, message: Incoming) -> None:
         """Give the judge windows or a pulse. The next `tick` reaches the verdicts."""
         with self._applying(message.offset):

@@ -273,3 +273,27 @@ def test_records_that_only_analyze_would_read_are_named_once(tmp_path, caplog, c
         bench.poll(after_s)
     for words, message in zip(told, caplog.messages, strict=True):
         assert words in message
+
+
+def test_progress_is_gathered_until_the_heartbeat_and_an_exit_is_not(trace):
+    bench = Bench([trace])
+    bench.poll(gather=True)
+    for span in (3, 4):
+        append(trace, begins(span, span + 1) + line("hb", 20))
+        assert bench.poll(0.25, gather=True) == []
+    assert len(bench.poll(0.25, gather=True)) == 1
+    assert bench.ids() == [0, 1, 2, 3, 4]
+
+    append(trace, line("exit", 30, code=1))
+    bench.poll(0.25, gather=True)
+    assert isinstance(bench.events[0][-1], Exit)
+
+
+def test_a_checkpoint_does_not_pass_what_is_still_gathered(trace, tmp_path):
+    bench = Bench([trace], state_dir=tmp_path / "state")
+    bench.poll(gather=True)
+    append(trace, begins(3, 6))
+    assert bench.poll(0.25, gather=True) == []
+    bench.restart()
+    bench.poll(gather=True)
+    assert (bench.ids(), bench.repeats) == (list(range(6)), 0)

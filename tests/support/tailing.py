@@ -7,6 +7,7 @@ from kafka import KafkaConsumer, TopicPartition
 
 from rankwatch.events import Begin
 from rankwatch.producers.tailer import Tailer
+from rankwatch.streams.join.calls import Calls
 from rankwatch.units import SECOND
 from rankwatch.wire import BATCHES
 
@@ -40,7 +41,12 @@ class Receiver:
 
     def take(self, batches):
         self.batches += batches
-        for chunk in (chunk for batch in batches for chunk in batch.chunks if chunk.events):
+        for chunk in (chunk for batch in batches for chunk in batch.chunks):
+            if chunk.columns:
+                calls = Calls(chunk.columns, chunk.events)
+                chunk.events, chunk.columns = calls.events(0, len(calls)), None
+            if not chunk.events:
+                continue
             key = chunk.meta.process, chunk.file
             assert chunk.first <= self._counts[key], "events were left out"
             fresh = chunk.events[self._counts[key] - chunk.first :]
@@ -71,9 +77,9 @@ class Bench(Receiver):
         self.tailer.close()
         self._start()
 
-    def poll(self, after_s=1):
+    def poll(self, after_s=1, gather=False):
         self.now_ns += int(after_s * SECOND)
-        return self.take(self.tailer.poll())
+        return self.take(self.tailer.poll(gather))
 
     def chunks(self, after_s=1):
         return [chunk for batch in self.poll(after_s) for chunk in batch.chunks]

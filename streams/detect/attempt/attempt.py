@@ -1,6 +1,7 @@
 """One run of a job, as one source shows it."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import msgspec
@@ -66,10 +67,23 @@ class Attempt(msgspec.Struct, dict=True):
     unread: Unread | None = None
     """Only in a snapshot."""
 
+    def __post_init__(self) -> None:
+        if self.unread:
+            self.stored_ranks, self.unread = self.unread.restore(self.stored_ranks), None
+
     @cached_property
     def ranks(self) -> Ranks:
-        unread, self.unread = self.unread, None
-        return Ranks(self.stored_ranks, unread)
+        return Ranks(self.stored_ranks)
+
+    @contextmanager
+    def as_stored(self) -> Iterator[None]:
+        """While the block runs, its fields are as a snapshot needs them."""
+        all_ranks = self.stored_ranks
+        self.stored_ranks, self.unread = self.ranks.for_snapshot()
+        try:
+            yield
+        finally:
+            self.stored_ranks, self.unread = all_ranks, None
 
     @property
     def pace_detectors(self) -> list[PaceDetector]:

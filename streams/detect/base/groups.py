@@ -3,10 +3,10 @@
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rankwatch import ranks
 from rankwatch.limits import (
@@ -18,7 +18,7 @@ from rankwatch.limits import (
 )
 from rankwatch.ranks import RankItem
 from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.windows import GroupCalls, Lane, Signature
+from rankwatch.windows import GroupCalls, Lane, Signature, Spelling
 
 _RECENT_CALLS = 32
 _CALLS_FOR_LATE_MEMBERS = 512
@@ -27,7 +27,7 @@ _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
 _SPENT: list[Any] = []
-_NAME = itemgetter(0)
+_SPELLINGS = msgspec.msgpack.Decoder(Spelling)
 
 
 @lru_cache(maxsize=4096)
@@ -38,6 +38,13 @@ def _shared(signature: Signature) -> Signature:
 
 def _spelled(calls: list[int], signatures: list[Signature]) -> list[Signature]:
     return [*map([*map(_shared, signatures)].__getitem__, calls)]
+
+
+@lru_cache(maxsize=256)
+def _unpacked(packed: bytes) -> tuple[list[Signature], bool]:
+    """The calls, which must not be changed, and whether all say what they are."""
+    signatures, calls = _SPELLINGS.decode(packed)
+    return _spelled(calls, signatures), all(op for op, _, _ in signatures)
 
 
 class Dispute(msgspec.Struct):
@@ -109,23 +116,21 @@ class Group(msgspec.Struct):
 
     def compare_all(self, agreed: GroupCalls, left_out: set[int], now_ns: int) -> int:
         """The same for members that agree with each other, and have no gap before these calls."""
-        calls, at = _spelled(agreed.calls, agreed.signatures), agreed.first - self.base
+        (calls, are_named), at = _unpacked(agreed.calls), agreed.first - self.base
         known = self.reference[at : at + len(calls)]
         if (
             0 <= at <= len(self.reference) > 0
             and known == calls[: len(known)]
-            and all(map(_NAME, agreed.signatures))
+            and are_named
             and (not left_out or left_out.isdisjoint(agreed.ranks))
         ):
             self.reached.update(zip(agreed.ranks, agreed.entered, strict=True))
             self._extend(calls[len(known) :])
             return 0
-        at = agreed.first
+        at, firsts = agreed.first, np.frombuffer(agreed.firsts, "<i8").tolist()
         return sum(
             self.compare(rank, first, calls[first - at : entered - at], now_ns)
-            for rank, first, entered in zip(
-                agreed.ranks, agreed.firsts, agreed.entered, strict=True
-            )
+            for rank, first, entered in zip(agreed.ranks, firsts, agreed.entered, strict=True)
             if rank not in left_out
         )
 

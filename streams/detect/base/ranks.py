@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView, Mapping
 from functools import cached_property
 from itertools import compress
+from math import isnan
 
 import msgspec
 import numpy as np
@@ -19,7 +20,7 @@ from rankwatch.streams.detect.base.clock import observe_all
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.rows import ROW, Rows
 from rankwatch.units import DATES_FROM_NS
-from rankwatch.windows import Mark, Sheet, unpack_windows
+from rankwatch.windows import Mark, Sheet, Window, unpack_windows
 
 HEARD = np.dtype(
     [
@@ -39,18 +40,35 @@ _DATED = row.EXITED | row.GOODBYE | row.TIMED_OUT
 
 
 class Unread(msgspec.Struct):
-    """What a snapshot holds of the ranks whose objects are out of date."""
+    """In a snapshot, the ranks that are described whole by arrays and their hosts' windows."""
 
+    order: list[int]
+    """The numbers of all ranks, these and the others."""
     hosts: list[bytes]
     host_of: list[int]
     """For each of `rows`, an index into `hosts`."""
     rows: bytes
     heard: bytes
+    pace: bytes
 
-    def __post_init__(self) -> None:
-        sizes = len(self.rows) / ROW.itemsize, len(self.heard) / HEARD.itemsize
-        if sizes != (len(self.host_of),) * 2 or set(self.host_of) != set(range(len(self.hosts))):
-            raise ValueError("the unread windows do not fit their rows")
+    def restore(self, others: dict[int, Rank]) -> dict[int, Rank]:
+        """All ranks. Raises ValueError."""
+        hosts, ranks = [*map(unpack_windows, self.hosts)], dict(others)
+        windows = [{(w.meta.rank, w.meta.ts): w for w in host.windows} for host in hosts]
+        tables = zip((self.rows, self.heard, self.pace), (ROW, HEARD, PACE), strict=True)
+        rows, heard, pace = (np.frombuffer(table, kind) for table, kind in tables)
+        keys = rows[["rank", "started_ns"]].tolist()
+        try:
+            for at, key, *more in zip(
+                self.host_of, keys, heard.tolist(), pace.tolist(), strict=True
+            ):
+                host, window = hosts[at], windows[at][key]
+                rank = ranks[key[0]] = Rank(window, host.host, host.origin, host.partition, 0)
+                _refresh(rank, window, more[0])
+                _set_pace(rank, *more[1])
+            return {number: ranks[number] for number in self.order}
+        except LookupError:
+            raise ValueError("the unread windows do not fit their rows") from None
 
 
 class Ranks(Mapping[int, Rank]):
@@ -59,17 +77,11 @@ class Ranks(Mapping[int, Rank]):
     Call `changed` after changing a rank.
     """
 
-    def __init__(self, ranks: dict[int, Rank], unread: Unread | None = None) -> None:
+    def __init__(self, ranks: dict[int, Rank]) -> None:
         self.looks = 0
         """How often a rank was asked for, as a measure of the work that the rules have done."""
         self._ranks = ranks
         self._start()
-        if unread and ranks:
-            rows = np.frombuffer(unread.rows, ROW)
-            slots = self.slots(rows["rank"])[0]
-            self._rows[slots], self._heard[slots] = rows, np.frombuffer(unread.heard, HEARD)
-            hosts = map(unread.hosts.__getitem__, unread.host_of)
-            self._unread.update(zip(rows["rank"].tolist(), hosts, strict=True))
 
     def _start(self) -> None:
         self.highest = max(self._ranks, default=None)
@@ -78,6 +90,7 @@ class Ranks(Mapping[int, Rank]):
         self._changed = set(self._ranks)
         """Those whose object is newer than the arrays."""
         self._added = set(self._ranks)
+        self._carried = {number for number, rank in self._ranks.items() if rank.carried}
         self._unread: dict[int, bytes] = {}
         """Those whose arrays are newer than the object, each with its host's packed windows."""
         self._order: tuple[Ints, Ints] | None = None
@@ -108,6 +121,8 @@ class Ranks(Mapping[int, Rank]):
         self._ranks[number] = rank
         self._unread.pop(number, None)
         self._added.add(number)
+        if rank.carried:
+            self._carried.add(number)
         self._changed.add(number)
 
     def changed(self, number: int) -> None:
@@ -123,28 +138,26 @@ class Ranks(Mapping[int, Rank]):
         """Bring every object up to date."""
         for packed in self._unread_hosts().values():
             self._read(packed)
-        self._store_pace()
+        for rank, pace in zip(self._ranks.values(), self.pace.tolist(), strict=True):
+            _set_pace(rank, *pace)
 
-    def for_snapshot(self) -> Unread | None:
-        """What the objects lack. Storing it costs far less than reading it."""
-        self._store_pace()
+    def for_snapshot(self) -> tuple[dict[int, Rank], Unread | None]:
+        """The ranks as objects, but for those that cost far less to store unread."""
+        for number in self._carried | set(self.numbers(self.having(_DATED))):
+            self.get(number)  # The arrays do not hold all that is known of these.
+        ranks = {n: rank for n, rank in self._ranks.items() if n not in self._unread}
+        for number, rank in ranks.items():
+            _set_pace(rank, *self._pace.item(self._slots[number]))
         if not self._unread:
-            return None
+            return ranks, None
         hosts, slots = self._unread_hosts(), self.slots(self._unread)[0]
         indexes = {key: index for index, key in enumerate(hosts)}
         host_of = list(map(indexes.__getitem__, map(id, self._unread.values())))
-        rows, heard = self._rows.take(slots), self._heard.take(slots)
-        return Unread(list(hosts.values()), host_of, rows.tobytes(), heard.tobytes())
+        tables = (array.take(slots).tobytes() for array in (self._rows, self._heard, self._pace))
+        return ranks, Unread(list(self._ranks), list(hosts.values()), host_of, *tables)
 
     def _unread_hosts(self) -> dict[int, bytes]:
         return dict(zip(map(id, self._unread.values()), self._unread.values(), strict=True))
-
-    def _store_pace(self) -> None:
-        for rank, (excess, usual, recent) in zip(
-            self._ranks.values(), self.pace.tolist(), strict=True
-        ):
-            rank.excess = excess if excess == excess else None
-            rank.usual_own_ns, rank.recent_own_ns = usual, recent
 
     @property
     def rows(self) -> Rows:
@@ -194,7 +207,8 @@ class Ranks(Mapping[int, Rank]):
             order = self.rows["rank"].argsort(kind="stable")
             self._order = self.rows["rank"][order], order
         known, order = self._order
-        places = np.minimum(known.searchsorted(numbers), len(known) - 1)
+        is_gapless = self.highest == len(known) - 1
+        places = (numbers if is_gapless else known.searchsorted(numbers)).clip(0, len(known) - 1)
         return order[places], known[places] == numbers
 
     def on_node(self, node: str) -> int:
@@ -221,8 +235,8 @@ class Ranks(Mapping[int, Rank]):
         heard = self._heard.take(slots)
         heard["heard_ns"] = now_ns
         observe_all(heard, has_news, now_ns - rows["now_ns"], rows["flags"] & row.BEHIND != 0)
-        self._rows.put(slots, rows)
-        self._heard.put(slots, heard)
+        _put(self._rows, slots, rows)
+        _put(self._heard, slots, heard)
         hosts = np.array(sheet.hosts, object).repeat(sheet.counts)
         self._unread.update(zip(rows["rank"].tolist(), hosts[taken].tolist(), strict=True))
         return taken
@@ -252,16 +266,8 @@ class Ranks(Mapping[int, Rank]):
             if window.meta != known and window.meta.process != known.process:
                 continue  # An earlier process of that rank, on the same host.
             del unread[number]
-            window.meta, window.marks = known, _NOTHING
-            for lane in window.lanes:
-                lane.calls = lane.signatures = _NOTHING
-            rank.window, clock = window, rank.clock
-            rank.heard_ns, has_offset, offset_ns, clock.candidate_ns, clock.steady, *mark = (
-                self._heard.item(self._slots[number])
-            )
-            clock.offset_ns = offset_ns if has_offset else None
-            if mark[0]:
-                rank.mark = _bare_mark(*mark[1:])
+            window.meta = known
+            _refresh(rank, window, self._heard.item(self._slots[number]))
 
     def _update_arrays(self) -> None:
         if not self._changed:
@@ -291,6 +297,28 @@ class Ranks(Mapping[int, Rank]):
         if self._added:
             vars(self).pop("_nodes", None)
         self._changed, self._added = set(), set()
+
+
+def _put(table: Rows, slots: Ints, rows: Rows) -> None:
+    """As whole rows, since numpy would copy them field by field."""
+    whole = f"V{table.itemsize}"
+    table.view(whole)[slots] = rows.view(whole)
+
+
+def _refresh(rank: Rank, window: Window, heard: tuple[int, ...]) -> None:
+    window.marks = _NOTHING
+    for lane in window.lanes:
+        lane.calls = lane.signatures = _NOTHING
+    rank.window, clock = window, rank.clock
+    rank.heard_ns, has_offset, offset_ns, clock.candidate_ns, clock.steady, has_mark, *mark = heard
+    clock.offset_ns = offset_ns if has_offset else None
+    if has_mark:
+        rank.mark = _bare_mark(*mark)
+
+
+def _set_pace(rank: Rank, excess: float, usual_own_ns: float, recent_own_ns: float) -> None:
+    rank.excess = None if isnan(excess) else excess
+    rank.usual_own_ns, rank.recent_own_ns = usual_own_ns, recent_own_ns
 
 
 def _bare_mark(index: int, end_ns: int, wall_ns: int, wait_ns: int) -> Mark:
