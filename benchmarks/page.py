@@ -32,7 +32,7 @@ def write(part: str, figures: list[Figure], page: Path = PAGE) -> None:
 
 def _sizing(dense: float, light: float) -> list[str]:
     lines = [
-        "| Ranks | Cores at 35 calls a second | Workers | Cores at 1,000 calls a second | Workers |",
+        "| Ranks | Cores at 35 calls a second | Workers | Cores at 1,000 | Workers |",
         "|---|--:|--:|--:|--:|",
     ]
     for ranks in (1024, 16_384, 131_072):
@@ -46,4 +46,4 @@ def _replaced(text: str, name: str, lines: list[str]) -> str:
     place = re.compile(rf"(?<=<!-- benchmark: {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     if not place.search(text):
         raise LookupError(f"the page has no place for the table of {name}")
-    return place.sub(lambda _: "\n".join(["", *lines, "", ""]), text)
+    return place.sub(lambda _: "\n".join(["", *lines, "", ""]), text, count=1)

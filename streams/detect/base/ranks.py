@@ -5,7 +5,7 @@ rank, so a healthy rank costs no Python at all, and a rule may still read any ra
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, KeysView, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from math import isnan
@@ -267,7 +267,7 @@ class Ranks(Mapping[int, Rank]):
                 continue  # An earlier process of that rank, on the same host.
             del unread[number]
             window.meta = known
-            _refresh(rank, window, self._heard.item(self._slots[number]))
+            _refresh(rank, window, self._heard[self._slots[number]].item())
 
     def _update_arrays(self) -> None:
         if not self._changed:
