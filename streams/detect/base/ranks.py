@@ -5,7 +5,7 @@ rank, so a healthy rank costs no Python at all, and a rule may still read any ra
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from functools import cached_property
 from itertools import compress
 from math import isnan
