@@ -11,8 +11,8 @@ from rankwatch.events import Begin, End, Event
 
 OTHER, BEGIN, END = range(3)
 BEGIN_FIELDS = ("kind", "ts", "id", "seq")
-END_FIELDS = ("ts", "id", "dur_ns")
-NO_DURATION = -1
+END_FIELDS = ("ts", "id", "timed")
+"""`timed` is `dur_ns` plus one, or 0 without it."""
 NUMBER_BYTES = 8
 FEWEST_EVENTS = 128
 """Fewer are joined faster one by one."""
@@ -22,20 +22,25 @@ _MOST_SPANS = 3
 _CALLS = frozenset({"coll", "p2p"})
 
 
-class Columns(msgspec.Struct):
-    """`begins` and `ends` are tables of 64-bit numbers, one field after the other.
+class Column(msgspec.Struct, array_like=True, gc=False):
+    """Numbers of 64 bits, as planes: the lowest byte of every number, then the next."""
 
-    A field is stored as eight planes: the lowest byte of every row, then the next. Most planes
-    then compress to nothing.
-    """
+    planes: bytes
+    """Up to the highest byte in which the numbers differ."""
+    shared: bytes
+    """The bytes above that."""
+
+
+class Columns(msgspec.Struct):
+    """`begins` and `ends` are tables, with a column for each of their fields."""
 
     order: bytes
     """`BEGIN`, `END` or `OTHER` for each event. The others are in the chunk's `events`."""
     kinds: list[Begin]
     """One call of each kind. The others differ from it only in `ts`, `id` and `seq`."""
-    begins: bytes
+    begins: list[Column]
     """The begins of collectives, sends and receives."""
-    ends: bytes
+    ends: list[Column]
     """All ends without an error. Only the join knows which span each one closes."""
 
     def __post_init__(self) -> None:
@@ -43,15 +48,16 @@ class Columns(msgspec.Struct):
             (self.begins, BEGIN, BEGIN_FIELDS),
             (self.ends, END, END_FIELDS),
         ):
-            if len(table) != self.order.count(code) * len(fields) * NUMBER_BYTES:
+            rows = self.order.count(code)
+            fitting = [c for c in table if len(c.planes) == rows * (NUMBER_BYTES - len(c.shared))]
+            if not len(fitting) == len(table) == len(fields):
                 raise ValueError("a table of columns does not fit their order")
         if any(kind.cat not in _CALLS for kind in self.kinds):
             raise ValueError("columns hold a begin that is no call")
 
     @property
     def rows(self) -> int:
-        numbers = len(self.begins) // len(BEGIN_FIELDS) + len(self.ends) // len(END_FIELDS)
-        return numbers // NUMBER_BYTES
+        return self.order.count(BEGIN) + self.order.count(END)
 
 
 def suit_columns(events: list[Event]) -> bool:
@@ -74,7 +80,7 @@ def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
         if type(event) is End:
             if event.error is None:
                 order.append(END)
-                ends += event.ts, event.id, NO_DURATION if event.dur_ns is None else event.dur_ns
+                ends += event.ts, event.id, 0 if event.dur_ns is None else event.dur_ns + 1
                 continue
         elif type(event) is Begin and event.seq is not None and event.step is None:
             key = event.cat, event.name, event.group, event.peer, event.bytes, event.dtype
@@ -92,7 +98,13 @@ def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
     return Columns(bytes(order), kinds, *tables), others
 
 
-def _packed(rows: list[int], fields: int) -> bytes:
+def _packed(rows: list[int], fields: int) -> list[Column]:
     data = struct.pack(f"<{len(rows)}q", *rows)
-    width = fields * NUMBER_BYTES
-    return b"".join([data[plane::width] for plane in range(width)])
+    width, count = fields * NUMBER_BYTES, len(rows) // fields
+    columns = []
+    for first in range(0, width, NUMBER_BYTES):
+        planes = [data[first + byte :: width] for byte in range(NUMBER_BYTES)]
+        while planes and planes[-1] == planes[-1][:1] * count:
+            planes.pop()
+        columns.append(Column(b"".join(planes), data[first + len(planes) : first + NUMBER_BYTES]))
+    return columns

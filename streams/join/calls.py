@@ -6,19 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch.columns import (
-    BEGIN,
-    BEGIN_FIELDS,
-    END,
-    END_FIELDS,
-    NO_DURATION,
-    NUMBER_BYTES,
-    OTHER,
-    Columns,
-)
+from rankwatch.columns import BEGIN, END, NUMBER_BYTES, OTHER, Column, Columns
 from rankwatch.errors import FormatError
 from rankwatch.events import LARGEST_NUMBER, Begin, End, Event
-from rankwatch.streams.arrays import Ints
+from rankwatch.streams.arrays import Flags, Ints, largest, smallest
+
+AT, KIND, TS, ID, SEQ = range(5)
+"""The fields of a table of begins."""
 
 
 class Begins(NamedTuple):
@@ -29,19 +23,6 @@ class Begins(NamedTuple):
     id: Ints
     seq: Ints
 
-    def first(self, count: int) -> "Begins":
-        return Begins(*(column[:count] for column in self))
-
-
-class Ends(NamedTuple):
-    at: Ints
-    ts: Ints
-    id: Ints
-    dur_ns: Ints
-
-    def first(self, count: int) -> "Ends":
-        return Ends(*(column[:count] for column in self))
-
 
 class Calls:
     """The events of one chunk. Raises FormatError for a number that no event could hold."""
@@ -51,15 +32,9 @@ class Calls:
         self.kinds, self.others = columns.kinds, others
         self.others_at: list[int] = (order == OTHER).nonzero()[0].tolist()
         self._order = columns.order
-        self._begins = _table((order == BEGIN).nonzero()[0], columns.begins, len(BEGIN_FIELDS))
-        self._ends = _table((order == END).nonzero()[0], columns.ends, len(END_FIELDS))
-        begins, ends = self._begins, self._ends
-        # Without a sign, a negative number is a very large one.
-        largest = begins.view(np.uint64).max(axis=1, initial=0).tolist()
-        largest += ends[1:-1].view(np.uint64).max(axis=1, initial=0).tolist()
-        largest.append(int((ends[-1] - NO_DURATION).view(np.uint64).max(initial=0)) + NO_DURATION)
-        if max(largest) > LARGEST_NUMBER or (begins.size and largest[1] >= len(self.kinds)):
-            raise FormatError("damaged events message: a number in its columns is out of range")
+        most = LARGEST_NUMBER
+        self._begins = _table(order == BEGIN, columns.begins, len(self.kinds) - 1, most, most, most)
+        self._ends = _table(order == END, columns.ends, most, most, most + 1)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -67,51 +42,61 @@ class Calls:
     @property
     def newest_ns(self) -> int:
         """The time of the last event."""
-        return self.events(len(self) - 1, len(self))[0].ts
+        if self._order[-1] == OTHER:
+            return self.others[-1].ts
+        return self._begins.item(TS, -1) if self._order[-1] == BEGIN else self._ends.item(1, -1)
 
-    def between(self, start: int, stop: int) -> tuple[Begins, Ends]:
-        begins, ends = self._rows(start, stop)
-        return Begins(*begins), Ends(*ends)
+    def between(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """The tables of begins and of ends. The first field of each is the events' places."""
+        if stop - start == len(self._order):
+            return self._begins, self._ends
+        first_begin, last_begin = self._begins[AT].searchsorted((start, stop)).tolist()
+        first_end, last_end = self._ends[AT].searchsorted((start, stop)).tolist()
+        return self._begins[:, first_begin:last_begin], self._ends[:, first_end:last_end]
 
-    def first_end_from(self, span_id: int, start: int, stop: int) -> int:
-        """The place of the first end of that span or a later one, or else `stop`."""
-        ends = Ends(*self._rows(start, stop)[1])
-        return int(ends.at[ends.id >= span_id].min(initial=stop))
-
-    def others_between(self, start: int, stop: int) -> list[Event]:
-        return self.others[bisect_left(self.others_at, start) : bisect_left(self.others_at, stop)]
-
-    def begin(self, kind: int, ts: int, span_id: int, seq: int) -> Begin:
-        like = self.kinds[kind]
-        return Begin(
-            ts, span_id, like.cat, like.name, like.group, seq, like.peer, like.bytes, like.dtype
-        )
+    def others_between(self, start: int, stop: int) -> list[tuple[int, Event]]:
+        """Each with its place."""
+        part = slice(bisect_left(self.others_at, start), bisect_left(self.others_at, stop))
+        return list(zip(self.others_at[part], self.others[part], strict=True))
 
     def events(self, start: int, stop: int) -> list[Event]:
-        begins, ends = self._rows(start, stop)
+        begins, ends = self.between(start, stop)
+        kinds, *numbers = begins[KIND:].tolist()
         sources: dict[int, Iterator[Event]] = {
-            BEGIN: map(self.begin, *begins[1:].tolist()),
-            END: map(_end, *ends[1:].tolist()),
-            OTHER: iter(self.others_between(start, stop)),
+            BEGIN: map(begin_like, map(self.kinds.__getitem__, kinds), *numbers),
+            END: map(end_of, *ends[1:].tolist()),
+            OTHER: (event for _, event in self.others_between(start, stop)),
         }
         return [next(sources[code]) for code in self._order[start:stop]]
 
-    def _rows(self, start: int, stop: int) -> tuple[Ints, Ints]:
-        first_begin, last_begin = self._begins[0].searchsorted((start, stop)).tolist()
-        first_end, last_end = self._ends[0].searchsorted((start, stop)).tolist()
-        return self._begins[:, first_begin:last_begin], self._ends[:, first_end:last_end]
+
+def begin_like(like: Begin, ts: int, span_id: int, seq: int) -> Begin:
+    return Begin(
+        ts, span_id, like.cat, like.name, like.group, seq, like.peer, like.bytes, like.dtype
+    )
 
 
-def _table(places: Ints, packed: bytes, fields: int) -> Ints:
-    """A row for the places, and one for each field."""
-    planes = np.frombuffer(packed, np.uint8).reshape(fields, NUMBER_BYTES, len(places))
-    table = np.empty((fields + 1, len(places)), "<i8")
-    table[0] = places
-    digits = table.view(np.uint8).reshape(fields + 1, len(places), NUMBER_BYTES)[1:]
-    for byte in range(NUMBER_BYTES):
-        digits[:, :, byte] = planes[:, byte]
+def end_of(ts: int, span_id: int, timed: int) -> End:
+    return End(ts, span_id, None, timed - 1 if timed else None)
+
+
+def _table(is_row: Flags, columns: list[Column], *limits: int) -> Ints:
+    """The places of the rows, and then the numbers of each column."""
+    places = is_row.nonzero()[0]
+    count, size = len(places), len(places) * NUMBER_BYTES
+    if not count:
+        return np.empty((len(columns) + 1, 0), np.int64)
+    data = bytearray(size)
+    for column in columns:
+        data += column.shared.rjust(NUMBER_BYTES, b"\0") * count
+    table: Ints = np.ndarray((len(columns) + 1, count), "<i8", data)
+    table[AT] = places
+    digits = np.frombuffer(data, np.uint8)
+    for field, (column, limit) in enumerate(zip(columns, limits, strict=True), 1):
+        planes, first = np.frombuffer(column.planes, np.uint8), field * size
+        for byte, at in enumerate(range(0, len(planes), count)):
+            digits[first + byte : first + size : NUMBER_BYTES] = planes[at : at + count]
+        may_pass = int.from_bytes(column.shared.rjust(NUMBER_BYTES, b"\xff"), "little") > limit
+        if may_pass and (largest(table[field]) > limit or smallest(table[field]) < 0):
+            raise FormatError("damaged events message: a number in its columns is out of range")
     return table
-
-
-def _end(ts: int, span_id: int, dur_ns: int) -> End:
-    return End(ts, span_id, None, None if dur_ns == NO_DURATION else dur_ns)

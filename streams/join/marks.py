@@ -8,8 +8,7 @@ from operator import itemgetter
 import msgspec
 import numpy as np
 
-from rankwatch.events import Begin
-from rankwatch.streams.arrays import Ints
+from rankwatch.streams.arrays import Ints, largest, smallest
 from rankwatch.streams.join.lanes import LaneState
 from rankwatch.windows import Mark
 
@@ -54,10 +53,10 @@ class Marker:
     settled_ns: int = 0
     """No call counts as waiting before this time, when the oldest open call had yet to begin."""
 
-    def waited(self, start: int, end: int, wait_ns: int, oldest: Begin | None) -> None:
+    def waited(self, start: int, end: int, wait_ns: int, oldest_ns: int) -> None:
         """Count the `wait_ns` from `start` to `end` as waiting, unless counted already.
 
-        `oldest` is the oldest call that is still open.
+        `oldest_ns` is when the oldest open call began, or `LARGEST_NUMBER` if none is open.
         """
         own_ns = start - self.busy_until
         if own_ns < 0:
@@ -69,23 +68,25 @@ class Marker:
         if wait_ns > self.longest_wait_ns:
             self.longest_wait_ns = wait_ns
         self.busy_until = end
-        if oldest is None or oldest.ts >= end:
+        if oldest_ns >= end:
             self.settled_ns = end
             if self.overlaps:
                 self.overlaps.clear()
         else:
             self.overlaps.append((start, end))
-            if oldest.ts > self.settled_ns:
-                self.settled_ns = oldest.ts
+            if oldest_ns > self.settled_ns:
+                self.settled_ns = oldest_ns
 
     def waited_all(self, starts: Ints, ends: Ints, oldest_ns: Ints) -> None:
         """`waited` for many calls, each with the time at which the oldest open call began."""
-        busy = np.maximum.accumulate(np.concatenate(([self.busy_until], ends)))
-        before, ends = busy[:-1], busy[1:]
+        before = np.concatenate(([self.busy_until], ends[:-1]))
         own = starts - before
-        self.longest_own_ns = max(self.longest_own_ns, int(own.max()))
+        if overlap := smallest(own) < 0:
+            before = np.maximum.accumulate(before)
+            own, ends = starts - before, np.maximum(before, ends)
+        self.longest_own_ns = max(self.longest_own_ns, largest(own))
         settled = np.minimum(oldest_ns, ends)
-        if own.min() < 0:  # Calls overlap: make each run of them one stretch.
+        if overlap:  # Make each run of calls that overlap one stretch.
             earliest = np.maximum.accumulate(np.concatenate(([self._earliest_ns], settled[:-1])))
             reach = np.minimum.accumulate(np.maximum(starts, earliest)[::-1])[::-1]
             firsts = np.concatenate(([0], (reach[1:] >= before[1:]).nonzero()[0] + 1))
@@ -93,9 +94,9 @@ class Marker:
             starts[0] = self._merge(int(starts[0]))
         waits = ends - starts
         self.wait_ns += int(waits.sum())
-        self.longest_wait_ns = max(self.longest_wait_ns, int(waits.max()))
-        self.busy_until = int(ends[-1])
-        self.settled_ns = max(self.settled_ns, int(settled.max()))
+        self.longest_wait_ns = max(self.longest_wait_ns, largest(waits))
+        self.busy_until = ends.item(-1)
+        self.settled_ns = max(self.settled_ns, largest(settled))
         kept = ends.searchsorted(self.settled_ns, "right")
         self.overlaps += zip(starts[kept:].tolist(), ends[kept:].tolist(), strict=True)
         self._drop_settled()

@@ -53,10 +53,10 @@ class _Agreed:
     """Consecutive calls of a group, on which some of its members agree."""
 
     first: int
-    calls: list[Signature]
+    calls: list[int]
     members: list[tuple[int, int, int]] = field(default_factory=list)
 
-    def admits(self, first: int, calls: list[Signature]) -> bool:
+    def admits(self, first: int, calls: list[int]) -> bool:
         """Takes in calls that touch these, and are equal where they overlap."""
         ours, at = self.calls, first - self.first
         if at < 0:
@@ -69,11 +69,19 @@ class _Agreed:
             ours += calls[len(ours) - at :]
         return True
 
-    def spelled(self, digest: str) -> GroupCalls:
-        codes = {signature: code for code, signature in enumerate(dict.fromkeys(self.calls))}
-        calls = list(map(codes.__getitem__, self.calls))
+    def spelled(self, digest: str, signatures: list[Signature]) -> GroupCalls:
+        used = list(dict.fromkeys(self.calls))
+        calls = _renumbered(self.calls, {code: number for number, code in enumerate(used)})
         ranks, firsts, entered = map(list, zip(*self.members, strict=True))
-        return GroupCalls(digest, self.first, calls, list(codes), ranks, firsts, entered)
+        spelled = [signatures[code] for code in used]
+        return GroupCalls(digest, self.first, calls, spelled, ranks, firsts, entered)
+
+
+def _renumbered(calls: list[int], numbers: dict[int, int]) -> list[int]:
+    """The members of a group mostly number their signatures alike, and then nothing changes."""
+    if list(numbers) == list(numbers.values()):
+        return calls
+    return list(map(numbers.__getitem__, calls))
 
 
 class _Draft:
@@ -86,8 +94,8 @@ class _Draft:
         self._steps: list[tuple[int, MarkRows]] = []
         self._step_at: dict[int, int] = {}
         self._calls: dict[str, list[_Agreed]] = {}
-        self._signatures: dict[Signature, Signature] = {}
-        """One object for equal signatures, so that lists of them compare at a glance."""
+        self._codes: defaultdict[str, dict[Signature, int]] = defaultdict(dict)
+        """For each group, the numbers that stand for its signatures in `_calls`."""
         self._declared: list[tuple[int, str]] = []
 
     def add(self, host: Windows) -> None:
@@ -118,8 +126,9 @@ class _Draft:
             before = at
 
     def _add_calls(self, rank: int, lane: Lane) -> None:
-        signatures = list(map(self._signatures.setdefault, lane.signatures, lane.signatures))
-        calls = list(map(signatures.__getitem__, lane.calls[-lane.new :]))
+        codes = self._codes[lane.digest]
+        numbers = {n: codes.setdefault(s, len(codes)) for n, s in enumerate(lane.signatures)}
+        calls = _renumbered(lane.calls[-lane.new :], numbers)
         first = lane.entered - lane.new
         runs = self._calls.setdefault(lane.digest, [])
         if not runs or not runs[-1].admits(first, calls):
@@ -127,12 +136,16 @@ class _Draft:
         runs[-1].members.append((rank, first, lane.entered))
 
     def sheet(self, job: str) -> Sheet:
+        calls = []
+        for digest, runs in self._calls.items():
+            signatures = list(self._codes[digest])
+            calls += [run.spelled(digest, signatures) for run in runs]
         return Sheet(
             job,
             self._hosts,
             self._counts,
             packed(self._rows),
             [StepMarks(index, *marks.packed()) for index, marks in self._steps],
-            [run.spelled(digest) for digest, runs in self._calls.items() for run in runs],
+            calls,
             self._declared,
         )

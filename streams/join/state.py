@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from rankwatch.events import (
+    LARGEST_NUMBER,
     Begin,
     Cancel,
     End,
@@ -24,6 +25,7 @@ from rankwatch.streams.join.facts import MAX_TEXT_CHARS, Facts
 from rankwatch.streams.join.lanes import FEW_ITEMS, Declared, LaneKey, LaneState, identify
 from rankwatch.streams.join.marks import Marker
 from rankwatch.streams.join.pattern import Pattern
+from rankwatch.streams.join.queued import Queued
 from rankwatch.windows import EXCUSED_PHASES, OPPOSITE
 
 _SPAN_CATEGORIES = frozenset({"step", "phase", "opaque", "call", "net"})
@@ -84,6 +86,8 @@ class ProcessState:
     facts: Facts = field(default_factory=Facts)
     replays: int = 0
     last_replay_id: int = -1
+    queued: Queued | None = None
+    """The open calls, as the join on arrays left them. `calls` is then empty."""
 
     @classmethod
     def start(cls, meta: Meta) -> "ProcessState":
@@ -95,6 +99,8 @@ class ProcessState:
         Nine in ten events begin or end a call in the ordinary way, and are handled here with few
         function calls: those would be a third of the cost.
         """
+        if self.queued:
+            self.calls, self.queued = self.queued.as_events(), None
         calls, spans, lanes, operations = self.calls, self.spans, self.lanes, self.operations
         progress_ns = 0
         for event in events:
@@ -129,11 +135,11 @@ class ProcessState:
                 if event.id > self.last_done_id:
                     self.last_done_id = event.id
                 marker = self.marker
-                marker.waited(start, end, took_ns, self._oldest_call() if calls else None)
+                marker.waited(start, end, took_ns, self._oldest_ns() if calls else end)
                 if lane.peer is not None and not marker.saw_p2p:
                     marker.first_p2p(lane)
                 if marker.pending:
-                    self._close_marks(event.id)
+                    self.close_marks(event.id)
             elif type(event) is Begin:
                 if event.id == self.last_id + 1:
                     self.last_id = event.id
@@ -176,8 +182,12 @@ class ProcessState:
         return sum(map(_COUNT, self.operations.values()))
 
     @property
+    def open_calls(self) -> int:
+        return self.queued.count if self.queued else len(self.calls)
+
+    @property
     def open_spans(self) -> int:
-        return len(self.calls) + len(self.spans) + sum(map(_only_timed, self.abandoned.values()))
+        return self.open_calls + len(self.spans) + sum(map(_only_timed, self.abandoned.values()))
 
     def restore(self, standing: Iterable[Event]) -> None:
         """Take in groups and open begins from the past. Those that are known change nothing."""
@@ -185,10 +195,10 @@ class ProcessState:
             event for event in standing if type(event) is not Begin or event.id > self.last_id
         )
 
-    def _oldest_call(self) -> Begin | None:
+    def _oldest_ns(self) -> int:
         for begin, _ in self.calls.values():
-            return begin
-        return None
+            return begin.ts
+        return LARGEST_NUMBER
 
     def _is_new(self, span_id: int) -> bool:
         """Whether a begin out of sequence is a new span, rather than a repeated line."""
@@ -301,9 +311,9 @@ class ProcessState:
             elif begin.name in EXCUSED_PHASES:
                 self.marker.excused = True
         elif begin.cat == "opaque":
-            self.marker.waited(event.ts - took_ns, event.ts, took_ns, self._oldest_call())
+            self.marker.waited(event.ts - took_ns, event.ts, took_ns, self._oldest_ns())
             self.last_done_id = max(self.last_done_id, event.id)
-            self._close_marks(event.id)
+            self.close_marks(event.id)
         elif begin.cat == "net" and begin.name in self.operations:
             self.transfers[begin.name] = None
 
@@ -331,9 +341,9 @@ class ProcessState:
             marker.excused |= span.cat == "phase" and span.name in EXCUSED_PHASES
         marker.end_step(index, ts, fence)
         if fence < 0:
-            self._close_marks(self.last_id)
+            self.close_marks(self.last_id)
 
-    def _close_marks(self, ended: int) -> None:
+    def close_marks(self, ended: int) -> None:
         """Close the steps that are over, and abandon spans that stayed open through a whole one."""
         if not self.marker.pending or self.marker.pending[0].fence > ended:
             return

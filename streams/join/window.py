@@ -27,7 +27,7 @@ def take_window(process: ProcessState, now_ns: int, behind: bool, age_ns: int) -
         spans=process.closed,
         open_spans=process.open_spans,
         lanes=[lane.report(groups.get(lane.name)) for lane in process.lanes.values()],
-        calls=_oldest_calls(process) if process.calls or process.failed else [],
+        calls=_oldest_calls(process) if process.calls or process.queued or process.failed else [],
         phases=phases,
         marks=marks,
         repeats=marker.count,
@@ -93,7 +93,7 @@ def _has_unseen_begin(process: ProcessState) -> bool:
     beat = process.facts.heartbeat
     if beat is None:
         return False
-    if process.calls and beat.reached is not None:
+    if process.open_calls and beat.reached is not None:
         # The device may be held by a call that it has started, on any of its streams.
         started = range(beat.reached - _RECENT_SPANS, beat.reached + 1)
         return any(i in started and i not in process.early_ends for i in process.skipped_ids)
@@ -107,7 +107,9 @@ def _oldest_calls(process: ProcessState) -> list[OpenCall]:
         if last_done_at_failure == process.last_done_id:  # No call has succeeded since.
             calls.append(OpenCall(process.lanes[key].index, begin, False, error))
     taken: dict[LaneKey, int] = {}
-    for begin, key in process.calls.values():
+    queued = process.queued
+    open_calls = queued.oldest(process.lanes, _CALLS_PER_LANE) if queued else process.calls.values()
+    for begin, key in open_calls:
         lane = process.lanes[key]
         # Once a later call of its lane has completed, an open call is over and its end was lost.
         if (begin.seq or 0) >= lane.done and taken.get(key, 0) < _CALLS_PER_LANE:
