@@ -30,6 +30,10 @@ class Column(msgspec.Struct, array_like=True, gc=False):
     shared: bytes
     """The bytes above that."""
 
+    def __post_init__(self) -> None:
+        if len(self.shared) > NUMBER_BYTES:
+            raise ValueError("a column's numbers are too long")
+
 
 class Columns(msgspec.Struct):
     """`begins` and `ends` are tables, with a column for each of their fields."""

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +12,6 @@ from rankwatch.streams.arrays import Flags, Ints, largest, smallest
 
 AT, KIND, TS, ID, SEQ = range(5)
 """The fields of a table of begins."""
-
-
-class Begins(NamedTuple):
-    at: Ints
-    """Each one's place among the chunk's events."""
-    kind: Ints
-    ts: Ints
-    id: Ints
-    seq: Ints
 
 
 class Calls:
@@ -83,19 +73,18 @@ def end_of(ts: int, span_id: int, timed: int) -> End:
 def _table(is_row: Flags, columns: list[Column], *limits: int) -> Ints:
     """The places of the rows, and then the numbers of each column."""
     places = is_row.nonzero()[0]
-    count, size = len(places), len(places) * NUMBER_BYTES
+    count = len(places)
     if not count:
         return np.empty((len(columns) + 1, 0), np.int64)
-    data = bytearray(size)
+    fields = [bytearray(count * NUMBER_BYTES)]
     for column in columns:
-        data += column.shared.rjust(NUMBER_BYTES, b"\0") * count
-    table: Ints = np.ndarray((len(columns) + 1, count), "<i8", data)
+        data, planes = bytearray(column.shared.rjust(NUMBER_BYTES, b"\0")) * count, column.planes
+        for byte in range(NUMBER_BYTES - len(column.shared)):
+            data[byte::NUMBER_BYTES] = planes[byte * count : (byte + 1) * count]
+        fields.append(data)
+    table: Ints = np.ndarray((len(fields), count), "<i8", bytearray().join(fields))
     table[AT] = places
-    digits = np.frombuffer(data, np.uint8)
     for field, (column, limit) in enumerate(zip(columns, limits, strict=True), 1):
-        planes, first = np.frombuffer(column.planes, np.uint8), field * size
-        for byte, at in enumerate(range(0, len(planes), count)):
-            digits[first + byte : first + size : NUMBER_BYTES] = planes[at : at + count]
         may_pass = int.from_bytes(column.shared.rjust(NUMBER_BYTES, b"\xff"), "little") > limit
         if may_pass and (largest(table[field]) > limit or smallest(table[field]) < 0):
             raise FormatError("damaged events message: a number in its columns is out of range")

@@ -5,7 +5,7 @@ import numpy as np
 from rankwatch.events import Begin
 from rankwatch.limits import MAX_OPEN_SPANS
 from rankwatch.streams.arrays import Ints, largest, leading
-from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS, Begins
+from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS
 from rankwatch.streams.join.lanes import LaneState
 from rankwatch.streams.join.repeats import Repeats
 from rankwatch.streams.join.state import ProcessState
@@ -19,15 +19,14 @@ class Entries:
     ) -> None:
         """`lanes` has the lane of each kind, if the process has shown it."""
         self._process, self._kinds, self._lanes, self._table = process, kinds, lanes, table
-        numbers = [lane.index if lane else _UNKNOWN for lane in lanes]
+        self._numbers = numbers = [lane.index if lane else _UNKNOWN for lane in lanes]
         self._order = np.array(numbers, np.int16).take(table[KIND]).argsort(kind="stable")
         """The rows, lane by lane. Those of unknown lanes come first."""
         self._by_lane = sorted(range(len(kinds)), key=numbers.__getitem__)
         self._counts: list[int] = np.bincount(table[KIND], minlength=len(kinds)).tolist()
-        self._repeats = None
-        if process.pattern is not None and table.size:
-            calls = [(n, kind.name, kind.bytes) for n, kind in zip(numbers, kinds, strict=True)]
-            self._repeats = Repeats(process.pattern, calls, Begins(*table))
+        self.repeats: Repeats | None = None
+        self.eventful: list[int] = []
+        """The rows that may end a repeat of the call pattern, or change it."""
 
     def count_ordinary(self, spans_at: list[int]) -> int:
         """How many come before the first that is not. Each span begun between them takes an id."""
@@ -41,9 +40,15 @@ class Entries:
                 count = min(count, int(expected.searchsorted(span_id)))
         if count > 0:
             count = min(count, self._count_in_sequence())
-        if count > 0 and self._repeats:
-            count = min(count, self._repeats.count_uneventful())
-        return max(count, 0)
+        if count <= 0 or process.pattern is None:
+            return max(count, 0)
+        if process.pattern.anchor is None:
+            return 0
+        kinds = zip(self._numbers, self._kinds, strict=True)
+        calls = [(lane, kind.name, kind.bytes) for lane, kind in kinds]
+        self.repeats = Repeats(process.pattern, calls, self._table[:, :count])
+        count, self.eventful = self.repeats.foresee()
+        return count
 
     def _count_in_sequence(self) -> int:
         """How many come before the first that is not the next of its lane."""
@@ -84,5 +89,5 @@ class Entries:
                 lane.model, lane.model_code = kinds[kind_of.item(end - 1)], lane.recent[-1]
             first = end
         process.progress_ns = max(process.progress_ns, largest(self._table[TS, :count]))
-        if self._repeats:
-            self._repeats.note(count)
+        if self.repeats:
+            self.repeats.note(count)

@@ -89,11 +89,11 @@ class Marker:
         if overlap:  # Make each run of calls that overlap one stretch.
             earliest = np.maximum.accumulate(np.concatenate(([self._earliest_ns], settled[:-1])))
             reach = np.minimum.accumulate(np.maximum(starts, earliest)[::-1])[::-1]
-            firsts = np.concatenate(([0], (reach[1:] >= before[1:]).nonzero()[0] + 1))
-            starts, ends = reach[firsts], ends[np.append(firsts[1:] - 1, -1)]
+            apart = np.concatenate(([True], reach[1:] >= before[1:], [True])).nonzero()[0]
+            starts, ends = reach.take(apart[:-1]), ends.take(apart[1:] - 1)
             starts[0] = self._merge(int(starts[0]))
         waits = ends - starts
-        self.wait_ns += int(waits.sum())
+        self.wait_ns += int(np.add.reduce(waits))
         self.longest_wait_ns = max(self.longest_wait_ns, largest(waits))
         self.busy_until = ends.item(-1)
         self.settled_ns = max(self.settled_ns, largest(settled))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwatch.events import LARGEST_NUMBER
-from rankwatch.streams.arrays import Ints, largest, leading
+from rankwatch.streams.arrays import Ints, largest, leading, smallest
 from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS
 
 _LONGEST_NS = 1 << 49
@@ -29,8 +29,10 @@ class Pairs:
             begun, oldest = table.take(rows, axis=1), table[: TS + 1].take(self.oldest[1:], axis=1)
         at, ts, timed = self.at[:count], self.ts[:count], self.timed[:count]
         self.kind, self.seq = begun[KIND], begun[SEQ]
-        took_ns = np.where(timed, timed - 1, ts - begun[TS])
-        self.took_ns: Ints = np.minimum(np.maximum(took_ns, 0), ts)
+        took_ns = timed - 1
+        if count and smallest(took_ns) < 0:
+            took_ns = np.where(timed, took_ns, np.maximum(ts - begun[TS], 0))
+        self.took_ns: Ints = np.minimum(took_ns, ts)
         self.start_ns: Ints = ts - self.took_ns
         self.oldest_ns: Ints = np.where(oldest[AT] < at, oldest[TS], LARGEST_NUMBER)
         """When the oldest call that is open after this end began."""
@@ -41,7 +43,7 @@ class Pairs:
     def _search(self) -> Ints:
         """The row of each end, up to the first that has none, or repeats another."""
         ids = self.table[ID]
-        rows = ids.searchsorted(self.id)
+        rows: Ints = ids.searchsorted(self.id)
         turn = np.arange(len(rows))
         self.turns = np.full(len(ids), len(rows))
         """For each row, how many ends come before its own."""

@@ -47,7 +47,8 @@ class Queued(msgspec.Struct, gc=False):
         return len(self.rows) // (_FIELDS * NUMBER_BYTES)
 
     def table(self) -> Ints:
-        return np.ndarray((_FIELDS, self.count), "<i8", self.rows)
+        table: Ints = np.ndarray((_FIELDS, self.count), "<i8", self.rows)
+        return table
 
     def as_events(self) -> dict[int, tuple[Begin, LaneKey]]:
         kinds, times, ids, seqs = self.table()[KIND:].tolist()

@@ -231,7 +231,7 @@ class ProcessState:
         if self.pattern is not None:
             index = self.pattern.observe(lane.index, event.name, event.bytes, seq, event.ts)
             if index is not None:
-                self._end_step(index, event.ts)
+                self.end_step(index, event.ts)
 
     def _begin_replay(self, event: Begin) -> None:
         """Where graphs are replayed with no call between them, the replays are the pattern."""
@@ -243,7 +243,7 @@ class ProcessState:
         if no_call_between:
             index = self.pattern.observe(_REPLAY_LANE, event.name, None, self.replays, event.ts)
             if index is not None:
-                self._end_step(index, event.ts)
+                self.end_step(index, event.ts)
 
     def _new_lane(self, event: Begin, key: LaneKey) -> LaneState | None:
         if len(self.lanes) >= MAX_LANES or event.seq is None:
@@ -260,7 +260,7 @@ class ProcessState:
             for lane in self.lanes.values():
                 lane.marked, lane.missed, lane.wait_ns = lane.done, 0, 0
         elif self.open_step is not None:
-            self._end_step(self.step or 0, event.ts)  # Its end was lost.
+            self.end_step(self.step or 0, event.ts)  # Its end was lost.
         self.open_step = event
         self.step = event.step if event.step is not None else self._next_step()
 
@@ -304,7 +304,7 @@ class ProcessState:
         if begin.cat == "step":
             if self.open_step is not None and self.open_step.id == begin.id:
                 self.open_step = None
-                self._end_step(self.step or 0, event.ts)
+                self.end_step(self.step or 0, event.ts)
         elif begin.cat == "phase":
             if begin.name == "data":
                 self.marker.data_ns += took_ns
@@ -327,7 +327,7 @@ class ProcessState:
             _trim(self.early_ends)
             self.progress_ns = max(self.progress_ns, event.ts)
 
-    def _end_step(self, index: int, ts: int) -> None:
+    def end_step(self, index: int, ts: int) -> None:
         marker = self.marker
         self.boundary_id = self.last_id
         if not (self.calls or self.spans or marker.pending):

@@ -13,11 +13,12 @@ import numpy as np
 from rankwatch.columns import FEWEST_EVENTS, in_columns, suit_columns
 from rankwatch.events import Begin, Cancel, End, Event, Heartbeat
 from rankwatch.streams.arrays import Ints, leading
-from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, Calls, begin_like, end_of
+from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS, Calls, begin_like, end_of
 from rankwatch.streams.join.entries import Entries
 from rankwatch.streams.join.lanes import lane_key
 from rankwatch.streams.join.pairs import Pairs
 from rankwatch.streams.join.queued import Queued
+from rankwatch.streams.join.repeats import Repeats
 from rankwatch.streams.join.state import ProcessState
 from rankwatch.streams.join.tally import Tally
 
@@ -87,7 +88,7 @@ class _Stretch:
         self._stop_at(self._pairs.at, self._tally.count_ordinary())
 
         process.queued = None
-        self._walk()
+        self._walk(entries)
         if self._begun:
             entries.apply(self._begun)
         self._tally.finish()
@@ -132,24 +133,36 @@ class _Stretch:
                 self._others.append((place, end_of(ts, ended, timed)))
                 rows.append(row)
         if rows:
-            self._others.sort(key=_PLACE)
             rows.sort()
             parts = zip([-1, *rows], [*rows, None], strict=True)
             self._ends = np.concatenate([ends[:, a + 1 : b] for a, b in parts], axis=1)
 
-    def _walk(self) -> None:
-        """Applies the other events, each after the calls that come before it."""
+    def _walk(self, entries: Entries) -> None:
+        """Applies the other events and the eventful begins, each after the calls before it."""
         process = self._process
-        for place, event in self._others:
+        stops: list[tuple[int, Event | int]] = [*self._others]
+        stops += [(self._begins.item(AT, row), row) for row in entries.eventful]
+        for place, event in sorted(stops, key=_PLACE):
             if place >= self._stop:
                 break
             if type(event) is Heartbeat:
-                process.beat(event)
-            elif self._advance(place):
-                process.apply((event,))
-            else:
+                process.beat(event)  # If the stretch ends before it, its repeat changes nothing.
+            elif not self._advance(place):
                 return
+            elif not isinstance(event, int):
+                self._show_open_calls()
+                process.apply((event,))
+            elif entries.repeats:
+                self._observe(entries.repeats, event, place)
         self._advance(self._stop)
+
+    def _observe(self, repeats: Repeats, row: int, place: int) -> None:
+        self._pass_begins(row + 1)
+        if (index := repeats.observe(row)) is not None:
+            self._show_open_calls()
+            self._process.end_step(index, self._begins.item(TS, row))
+        if repeats.is_outdated:
+            self._stop = place + 1
 
     def _advance(self, place: int) -> bool:
         """Brings the process to that place. Returns False if the stretch ends there or before."""
@@ -170,13 +183,12 @@ class _Stretch:
         if place == self._stop or self._is_overdue(ended):
             self._stop = place
             return False
-        self._show_open_calls()
         return True
 
     def _is_overdue(self, ended: int) -> bool:
         """Whether, after so many ends, closing a step would abandon a call."""
-        pairs = self._pairs
-        return pairs.table.item(ID, pairs.oldest.item(ended)) <= self._process.sweep_below
+        oldest_id: int = self._pairs.table.item(ID, self._pairs.oldest.item(ended))
+        return oldest_id <= self._process.sweep_below
 
     def _pass_begins(self, begun: int) -> None:
         if begun > self._begun:

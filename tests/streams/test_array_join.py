@@ -62,9 +62,11 @@ def recut(meta, events, dice, most=300, lose=0.0):
             yield Chunk(meta, "file", first, events[first:start], behind=True)
 
 
-def array_join(chunks):
+def array_join(chunks, restart=False):
     joiner = Joiner()
     for chunk in chunks:
+        if restart:
+            joiner = Joiner(snapshot=joiner.snapshot())
         for frame in frames(Batch("job", "host", [chunk])):
             early = joiner.apply(BATCHES.decode(frame), 0)
         yield from (m.windows[0] for m in early + joiner.flush(0, force=True))
@@ -154,18 +156,51 @@ def test_every_window_is_that_of_a_join_event_by_event(fault, on_arrays):
     assert spelled(array_join(chunks)) == spelled(one_by_one(chunks))
 
 
-@pytest.mark.parametrize("step_spans", [True, False])
-@pytest.mark.parametrize("enqueued", [True, False])
-def test_most_of_a_dense_job_is_joined_on_arrays(tmp_path, monkeypatch, step_spans, enqueued):
-    write_job(tmp_path, 8, 24, 500, 10**18)
-    meta, *events = msgspec.json.Decoder(Event).decode_lines(
-        (tmp_path / "rank3.jsonl").read_bytes()
-    )
+def overlapping(events):
+    """Every eighth call moves to another stream, as a collective or a receive, and ends late."""
+    moved, late, seqs = set(), [], {}
+    for event in events:
+        if type(event) is Begin and event.cat == "coll":
+            if event.id % 8 == 0:
+                moved.add(event.id)
+                other = {"cat": "p2p", "name": "recv", "peer": 1} if event.id % 16 else {}
+                event = replace(event, group="dp", **other)
+            lane = event.cat, event.group
+            seqs[lane] = seqs.get(lane, -1) + 1
+            event = replace(event, seq=seqs[lane])
+        elif type(event) is End and event.id in moved:
+            late.append(event)
+            continue
+        yield event
+        if type(event) is End and late and event.id > late[0].id + 11:
+            end = late.pop(0)
+            yield replace(end, ts=event.ts, dur_ns=end.dur_ns and end.dur_ns + event.ts - end.ts)
+
+
+@pytest.fixture(scope="module")
+def dense_trace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    write_job(folder, 8, 24, 500, 10**18)
+    return (folder / "rank3.jsonl").read_bytes()
+
+
+def dense(trace, step_spans, enqueued, overlap):
+    meta, *events = msgspec.json.Decoder(Event).decode_lines(trace)
     for event in events:
         if type(event) is Begin and event.cat == "step" and not step_spans:
             event.cat = "call"
         elif type(event) is End and not enqueued:
             event.dur_ns = None
+    return meta, list(overlapping(events)) if overlap else events
+
+
+@pytest.mark.parametrize("step_spans", [True, False])
+@pytest.mark.parametrize("enqueued", [True, False])
+@pytest.mark.parametrize("overlap", [True, False])
+def test_most_of_a_dense_job_is_joined_on_arrays(
+    dense_trace, monkeypatch, step_spans, enqueued, overlap
+):
+    meta, events = dense(dense_trace, step_spans, enqueued, overlap)
     chunks = list(recut(meta, events, random.Random(1), most=4000))
     joined = counting(monkeypatch)
 
@@ -173,6 +208,15 @@ def test_most_of_a_dense_job_is_joined_on_arrays(tmp_path, monkeypatch, step_spa
 
     assert sum(joined) > 0.6 * len(events)
     assert windows == spelled(one_by_one(chunks))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_damaged_dense_job_is_joined_alike_across_restarts(dense_trace, seed):
+    dice = random.Random(seed)
+    meta, events = dense(dense_trace, seed & 1, seed & 2, seed & 4)
+    events = garble(lose_and_repeat(events, dice, dice.randrange(12)), dice, dice.randrange(12))
+    chunks = list(recut(meta, events, dice, most=2000, lose=0.02))
+    assert spelled(array_join(chunks, restart=seed & 8)) == spelled(one_by_one(chunks))
 
 
 def test_columns_give_their_events_back():
@@ -189,3 +233,22 @@ def test_a_number_that_no_event_could_hold_is_refused(odd):
     (frame,) = frames(Batch("job", "host", [Chunk(Meta(0, 1), "file", 0, events)]))
     with pytest.raises(FormatError, match="out of range"):
         Joiner().apply(BATCHES.decode(frame), 0)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda table: table.pop(),
+        lambda table: setattr(table[1], "planes", table[1].planes[:-1]),
+        lambda table: setattr(table[1], "shared", bytes(9)),
+        lambda table: setattr(table[0], "shared", b"\x01" + bytes(7)),
+        lambda table: setattr(table[1], "shared", b"\xff" * 7),
+    ],
+    ids=["no column", "short plane", "nine bytes", "unknown kind", "negative"],
+)
+def test_damaged_columns_are_refused(damage):
+    events = [Begin(n, n, "coll", "all_reduce", "world", n) for n in range(200)]
+    chunk = Chunk(Meta(0, 1), "file", 0, events).in_columns()
+    damage(chunk.columns.begins)
+    with pytest.raises(FormatError):
+        Joiner().apply(BATCHES.decode(BATCHES.encode(Batch("job", "host", [chunk]))), 0)
