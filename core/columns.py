@@ -74,7 +74,7 @@ def suit_columns(events: list[Event]) -> bool:
 
 def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
     """The columns, and the events that have no place in them."""
-    order = bytearray()
+    order: list[int] = []
     numbers: dict[tuple[object, ...], int] = {}
     kinds: list[Begin] = []
     begins: list[int] = []
@@ -84,7 +84,9 @@ def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
         if type(event) is End:
             if event.error is None:
                 order.append(END)
-                ends += event.ts, event.id, 0 if event.dur_ns is None else event.dur_ns + 1
+                ends.append(event.ts)  # Three appends are faster than adding a tuple.
+                ends.append(event.id)
+                ends.append(0 if event.dur_ns is None else event.dur_ns + 1)
                 continue
         elif type(event) is Begin and event.seq is not None and event.step is None:
             key = event.cat, event.name, event.group, event.peer, event.bytes, event.dtype
@@ -94,7 +96,10 @@ def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
                 kinds.append(event)
             if kind is not None:
                 order.append(BEGIN)
-                begins += kind, event.ts, event.id, event.seq
+                begins.append(kind)
+                begins.append(event.ts)
+                begins.append(event.id)
+                begins.append(event.seq)
                 continue
         order.append(OTHER)
         others.append(event)
@@ -105,10 +110,13 @@ def in_columns(events: list[Event]) -> tuple[Columns, list[Event]]:
 def _packed(rows: list[int], fields: int) -> list[Column]:
     data = struct.pack(f"<{len(rows)}q", *rows)
     width, count = fields * NUMBER_BYTES, len(rows) // fields
-    columns = []
+    columns, zeros = [], bytes(count)
     for first in range(0, width, NUMBER_BYTES):
-        planes = [data[first + byte :: width] for byte in range(NUMBER_BYTES)]
-        while planes and planes[-1] == planes[-1][:1] * count:
-            planes.pop()
-        columns.append(Column(b"".join(planes), data[first + len(planes) : first + NUMBER_BYTES]))
+        end = first + NUMBER_BYTES
+        while end > first and (
+            (plane := data[end - 1 :: width]) == zeros or plane == plane[:1] * count
+        ):
+            end -= 1
+        planes = [data[byte::width] for byte in range(first, end)]
+        columns.append(Column(b"".join(planes), data[end : first + NUMBER_BYTES]))
     return columns
