@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwatch.batches import Origin
-from rankwatch.events import LARGEST_NUMBER
+from rankwatch.events import LARGEST_NUMBER, Meta
 from rankwatch.packing import pack
 from rankwatch.windows import Lane, Mark, Window
 
@@ -101,10 +101,9 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
     for lane in window.lanes:
         if lane.peer is None:
             entered, new = entered + lane.entered, new + lane.new
-    way = f"{meta.process} {origin.node} {origin.pod} {origin.namespace} {partition}"
     return (
         meta.rank or 0,
-        _key(way),
+        process_key(meta, origin, partition),
         flags,
         meta.ts,
         window.now_ns,
@@ -118,6 +117,10 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
         call_seq,
         stack,
     )
+
+
+def process_key(meta: Meta, origin: Origin, partition: int) -> int:
+    return _key(f"{meta.process} {origin.node} {origin.pod} {origin.namespace} {partition}")
 
 
 class MarkRows:

@@ -96,7 +96,7 @@ class Job(msgspec.Struct):
         attempts = self.sources.by_name.get(sheet.SOURCE)
         if attempts is None or not attempts.attempt.ranks:
             return np.zeros_like(offered)
-        taken = attempts.attempt.update_all(sheet, rows, offered, now_ns)
+        taken = attempts.apply_all(sheet, rows, offered, now_ns)
         if taken.any():
             idle_ns = int((rows["now_ns"] - rows["last_ns"])[taken].min())
             self.active_ns = max(self.active_ns, now_ns - idle_ns)

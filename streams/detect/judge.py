@@ -27,14 +27,15 @@ from rankwatch.wire import Codec
 log = logging.getLogger(__name__)
 
 _SNAPSHOTS: Codec[dict[str, Job]] = Codec(
-    "detect snapshot", b"D", 1, dict[str, Job], MAX_UNPACKED_SNAPSHOT_BYTES
+    "detect snapshot", b"D", 2, dict[str, Job], MAX_UNPACKED_SNAPSHOT_BYTES
 )
 _PAUSE_NS_PER_LOOK = 20_000
 _LONGEST_PAUSE_NS_PER_RANK = 55_000
 """After a tick whose rules have read many ranks, a pause leaves most of the core to the rest."""
 _REFRESH_NS = 15 * SECOND
-_REPORT_NS_PER_RANK = SECOND // 2000
-"""Large jobs are reported less often, unless something happens."""
+_REPORT_NS_PER_RANK, _LARGE_REPORT_NS_PER_RANK = SECOND // 400, SECOND // 2700
+_USUAL_LONGEST_REPORT_NS = 10 * SECOND
+"""A report reads every rank, so large jobs get fewer, unless something happens."""
 _RANKS_REPORTED_AT_ONCE = 8192
 _ALERT_NS_PER_RANK = 30_000
 _TICKS_BEFORE_REBUILD = 20
@@ -104,13 +105,19 @@ class Judge:
         for job in self._namesakes[sheet.job].jobs if sheet.job in self._namesakes else ():
             left &= ~job.apply_all(sheet, rows, left, now_ns, rules)
             self._heard.add(job.name)
-        if left.any():
-            flags = iter(left.tolist())
-            for packed, count in zip(sheet.hosts, sheet.counts, strict=True):
-                if any(wanted := list(islice(flags, count))):
-                    host = unpack_windows(packed)
-                    host.windows = list(compress(host.windows, wanted))
+        if not left.any():
+            return
+        flags, refusal = iter(left.tolist()), None
+        for packed, count in zip(sheet.hosts, sheet.counts, strict=True):
+            if any(wanted := list(islice(flags, count))):
+                host = unpack_windows(packed)
+                host.windows = list(compress(host.windows, wanted))
+                try:
                     self.apply(host, now_ns)
+                except OverflowError as error:
+                    refusal = error  # The other hosts may belong to a job that has room.
+        if refusal:
+            raise refusal
 
     def tick(self, now_ns: int, caught_up: bool = True) -> list[Change]:
         """Judge every job that is due."""
@@ -243,9 +250,9 @@ class Judge:
         if name not in self._reported_ns:
             return True
         ranks = _size(self._jobs[name])
-        interval_ns = (
-            max(SECOND, ranks * _REPORT_NS_PER_RANK) if name in self._heard else _REFRESH_NS
-        )
+        usual_ns = min(max(SECOND, ranks * _REPORT_NS_PER_RANK), _USUAL_LONGEST_REPORT_NS)
+        interval_ns = usual_ns if name in self._heard else _REFRESH_NS
+        interval_ns = max(interval_ns, ranks * _LARGE_REPORT_NS_PER_RANK)
         return now_ns - self._reported_ns[name] >= interval_ns
 
 

@@ -37,7 +37,7 @@ class _Host(msgspec.Struct):
 
 
 _State = dict[tuple[str, str], _Host]
-_SNAPSHOTS: Codec[_State] = Codec("join snapshot", b"J", 1, _State, MAX_UNPACKED_SNAPSHOT_BYTES)
+_SNAPSHOTS: Codec[_State] = Codec("join snapshot", b"J", 2, _State, MAX_UNPACKED_SNAPSHOT_BYTES)
 
 
 class Joiner:

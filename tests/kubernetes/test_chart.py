@@ -13,6 +13,9 @@ from rankwatch.cli.commands import tail as tail_command
 from rankwatch.cli.config import resolve
 from rankwatch.producers.kafka.client import ensure_topics, partition_counts
 from rankwatch.settings import Settings
+from rankwatch.streams.join.joiner import Joiner
+from rankwatch.windows import Pulse
+from rankwatch.wire import WINDOWS
 from scripts import fetch
 from scripts.localservices import Kafka, Redis, broker
 from scripts.localservices.server import HOST
@@ -171,6 +174,23 @@ def test_a_trial_upgrades_to_production_and_uninstalls(apiserver, operator_kinds
     }
     assert len(apiserver.create(list(pods_of(objects).values()), namespace)) == 2
     assert not apiserver.get(kinds, namespace)
+
+
+def test_workers_of_an_older_format_are_all_replaced_at_once(apiserver):
+    namespace = apiserver.namespace()
+
+    def upgrade():
+        apiserver.install(namespace)
+        worker = find(apiserver.get("deployments", namespace), "Deployment", "rankwatch-worker")
+        formats = worker["metadata"]["annotations"]["rankwatch.io/formats"]
+        assert int(formats) == WINDOWS.encode(Pulse([]))[3] == Joiner().snapshot()[3]
+        return worker["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"]
+
+    assert upgrade() == 0
+    apiserver.kubectl(
+        "annotate", "-n", namespace, "deployment/rankwatch-worker", "rankwatch.io/formats-"
+    )
+    assert [upgrade(), upgrade()] == ["100%", 0]
 
 
 def test_a_default_install_has_a_token_a_password_and_policies_and_keeps_them(apiserver):

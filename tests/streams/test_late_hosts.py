@@ -140,3 +140,18 @@ def test_at_a_thousand_calls_a_second_one_wrong_size_is_found_wherever_it_falls(
             job.wait(0.5)
     assert job.verdicts == [("mismatch", "size", [3], None)]
     assert job.status.uncompared_calls == 0
+
+
+def test_a_lost_begin_on_the_earliest_host_hides_no_mismatch_among_the_others():
+    job = running(8)
+    job.silent_hosts |= {"host-1", "host-2", "host-3"}
+    for call in range(20):
+        job.enter(but=[5])
+        job.enter([5], size=8192 if call == 3 else 4096)
+        if call == 10:
+            job.ranks[0].unsent.pop()
+        job.end()
+    job.wait(1)
+    job.silent_hosts.clear()
+    job.wait(3)
+    assert job.verdicts == [("mismatch", "size", [5], None)]

@@ -19,6 +19,7 @@ from rankwatch.units import SECOND
 from rankwatch.windows import Pulse, Sheet, unpack_windows
 from rankwatch.wire import WINDOWS, frames
 from tests.support.records import EPOCH
+from tests.support.timeline import Timeline, running
 
 RULES = Rules()
 
@@ -74,7 +75,9 @@ def test_every_fault_is_judged_alike(fault, monkeypatch):
     assert in_sheets == singly
 
 
-def test_a_large_job_is_judged_without_reading_its_healthy_ranks(monkeypatch):
+@pytest.fixture
+def read(monkeypatch):
+    """The hosts whose windows were unpacked."""
     read = set()
 
     def noting(packed):
@@ -83,9 +86,45 @@ def test_a_large_job_is_judged_without_reading_its_healthy_ranks(monkeypatch):
         return windows
 
     monkeypatch.setattr(ranks, "unpack_windows", noting)
+    monkeypatch.setattr("rankwatch.streams.detect.judge.unpack_windows", noting)
+    return read
+
+
+def test_killed_processes_of_an_earlier_attempt_are_not_read_again(read):
+    job = running(32)
+    job.freeze(*job.ranks)
+    job.left_running = list(job.ranks.values())
+    job.wait(5)
+    job.launch()
+    job.steps(20)
+    read.clear()
+    job.steps(5)
+    assert len(read) <= 1
+    assert (job.status.attempt, job.status.state, job.status.uncompared_calls) == (1, "running", 0)
+
+
+def test_a_takeover_keeps_apart_two_jobs_that_began_at_the_same_time_on_the_same_hosts():
+    job = Timeline(32)
+    job.left_running = list(job.ranks.values())
+    job.launch()
+    for process in job.processes:
+        process.meta.launch = process.meta.proc
+    job.steps(20)
+    job.take_over()
+    job.steps(5)
+    job.wait(0.5)
+    assert {name: (s.ranks_seen, s.spans) for name, s in job.statuses.items()} == {
+        "job": (32, 0),
+        "job~2": (32, 32 * 2 * 25),
+    }
+
+
+def test_the_rules_judge_a_large_job_without_reading_its_healthy_ranks(read):
     job = LargeJob(Plan(1024, 48, EPOCH, slow_steps=range(12, 30), hang_step=30))
     detect, incidents = Judge(lambda job: RULES), {}
     for now_ns in range(EPOCH + SECOND, EPOCH + 48 * SECOND, SECOND):
+        if now_ns == EPOCH + 5 * SECOND:
+            read.clear()  # Each rank is read as it appears.
         for frame in chain(*job.frames(now_ns)):
             detect.apply(WINDOWS.decode(frame), now_ns)
         incidents |= {change.incident.kind: change.incident for change in detect.tick(now_ns)}

@@ -5,6 +5,7 @@ from rankwatch.events import Begin, End, Exit, Group, Heartbeat, Meta
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.join.sheets import merged
 from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import BATCHES, WINDOWS
@@ -147,7 +148,7 @@ class Timeline:
             if self.kafka_up:
                 for host in {p.meta.host for p in self.processes} - self.silent_hosts:
                     self.publish(host)
-                for message in [*self.joiner.flush(self.our_now, force=True), Pulse([0])]:
+                for message in [*merged(self.joiner.flush(self.our_now, force=True)), Pulse([0])]:
                     self.judge.apply(WINDOWS.decode(WINDOWS.encode(message)), self.our_now)
             else:
                 self.joiner.fall_behind(self.our_now)

@@ -1,14 +1,23 @@
 {{- $worker := .Values.worker }}
+{{- /* The version of windows and snapshots. Workers of two versions must not run side by side. */}}
+{{- $formats := "2" }}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-worker" (include "rankwatch.fullname" .)) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "rankwatch.metadata" (list . "worker") | nindent 2 }}
+  annotations:
+    rankwatch.io/formats: {{ quote $formats }}
 spec:
   {{- if not $worker.autoscaling.enabled }}
   replicas: {{ $worker.replicas }}
   {{- end }}
   strategy:
+    {{- if and $running (ne $formats (dig "metadata" "annotations" "rankwatch.io/formats" "1" $running)) }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 100%}
+    {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "rankwatch.selectorLabels" (list . "worker") | nindent 6 }}

@@ -4,15 +4,19 @@ No launcher gives a reliable attempt number, so a restart is told by a second pr
 or by another world size. Start times are compared across hosts here, but never for blame.
 """
 
+from functools import cached_property
+
 import msgspec
 
 from rankwatch import log_notes
 from rankwatch.limits import MAX_WORLD
 from rankwatch.rules import Rules
+from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.rows import Rows, process_key
 from rankwatch.units import SECOND, to_ns
-from rankwatch.windows import Window, Windows
+from rankwatch.windows import Sheet, Window, Windows
 
 _CLOCK_SLACK_NS = 5 * SECOND
 _MIN_PAST_KEPT = 4096
@@ -23,7 +27,7 @@ _STEPS_FURTHER = 8
 """A failure that repeats comes a few steps sooner or later each time."""
 
 
-class Attempts(msgspec.Struct):
+class Attempts(msgspec.Struct, dict=True):
     attempt: Attempt = msgspec.field(default_factory=Attempt)
     previous: Attempt | None = None
     """The attempt before, until it has been judged one last time."""
@@ -65,9 +69,27 @@ class Attempts(msgspec.Struct):
         if rank is None or (rank.window.meta != meta and rank.window.meta.process != meta.process):
             if meta.process in self.past or self._is_past(window, rank):
                 self._retire(window)
+                if len(self._past_rows) > len(self.past):
+                    self._past_rows.clear()
+                key = meta.rank, process_key(meta, message.origin, message.partition), meta.ts
+                self._past_rows[key] = window.spans
                 return
             rank = self._admit(window, message, rank, now_ns, rules)
         self.attempt.update(rank, window, message, now_ns)
+
+    def apply_all(self, sheet: Sheet, rows: Rows, offered: Flags, now_ns: int) -> Flags:
+        """`apply` for those of the offered rows that need no more. Tells which those were."""
+        taken = self.attempt.update_all(sheet, rows, offered, now_ns)
+        # A process that was killed is reported for as long as its file exists.
+        if self._past_rows and len(left := (offered & ~taken).nonzero()[0]):
+            others = rows[["rank", "process", "started_ns", "spans"]][left].tolist()
+            taken[left] = [row[3] <= self._past_rows.get(row[:3], -1) for row in others]
+        return taken
+
+    @cached_property
+    def _past_rows(self) -> dict[tuple[int | None, int, int], int]:
+        """The spans of the processes in `past` that are still reported, by what their rows say."""
+        return {}
 
     def _follow_the_log(self, window: Window) -> bool:
         """A log's reader numbers its runs. Returns False for a process of an earlier one."""

@@ -3,7 +3,6 @@
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,16 +16,17 @@ from rankwatch.limits import (
     MAX_UNSEEN_MEMBERSHIPS,
 )
 from rankwatch.ranks import RankItem
-from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.rank import TAKEN, Rank
 from rankwatch.windows import GroupCalls, Lane, Signature, Spelling
 
 _RECENT_CALLS = 32
 _CALLS_FOR_LATE_MEMBERS = 512
-"""Kept in a group of all ranks, whose size is only that of the job as far as it is known."""
+"""Kept where members may yet turn up: at a group's start, or while the job's size is unknown."""
+_UNSEEN: Signature = (None, None, None)
+"""It matches any call."""
 _MAX_WHOLE_GROUPS = 8
 _UNKNOWN_PEER = -1
 """The peer of a send or receive whose seat in its group no process has claimed."""
-_SPENT: list[Any] = []
 _SPELLINGS = msgspec.msgpack.Decoder(Spelling)
 
 
@@ -96,8 +96,11 @@ class Group(msgspec.Struct):
         Returns how many of its calls went unchecked, as its window or the reference was short.
         """
         entered = first + len(calls)
-        if not self.reference or first > self.base + len(self.reference):
+        gap = first - self.base - len(self.reference)
+        if gap > (MAX_COMPARED_CALLS if self.reference else _CALLS_FOR_LATE_MEMBERS):
             self.base, self.reference = first, []
+        elif gap > 0:
+            self.reference += [_UNSEEN] * gap  # The next member that shows them fills them in.
         elif first < self.base:
             calls, first = calls[self.base - first :], min(self.base, entered)
         low, high = self._range(rank) or (first, first)
@@ -236,7 +239,7 @@ class Groups(msgspec.Struct):
                     self.uncompared += group.skip_to(rank, lane.entered)
                 if group.dispute:
                     self.disputed[digest] = None
-            lane.calls = lane.signatures = _SPENT
+            lane.calls = lane.signatures = TAKEN
 
     def observe_all(self, calls: list[GroupCalls], left_out: set[int], now_ns: int) -> None:
         """Compares the calls of a sheet, but for those of the ranks that are left out."""

@@ -1,6 +1,7 @@
 """One process as the detect stage knows it."""
 
 from signal import Signals
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,10 @@ from rankwatch.windows import EXCUSED_PHASES, Mark, Window
 
 _SIGNALS = {int(signal): signal.name for signal in Signals}
 _REQUESTS_TO_STOP = frozenset({"SIGHUP", "SIGINT", "SIGTERM"})
+
+
+TAKEN: list[Any] = []
+"""Stands for a list that has been taken out of a window, to spare an empty one for each."""
 
 
 class Rank(msgspec.Struct, gc=False):

@@ -1,7 +1,7 @@
 """The ranks of an attempt, both as objects for the rules and as arrays for all that scans them.
 
 A window that comes in a sheet only updates the arrays. It is unpacked when somebody asks for its
-rank, so a healthy rank costs no Python at all, and a rule may still read any rank that it likes.
+rank, as a rule may for any that it likes, and a report does for all.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from rankwatch.events import LARGEST_NUMBER
 from rankwatch.streams import rows as row
 from rankwatch.streams.arrays import Flags, Ints
 from rankwatch.streams.detect.base.clock import observe_all
-from rankwatch.streams.detect.base.rank import Rank
+from rankwatch.streams.detect.base.rank import TAKEN, Rank
 from rankwatch.streams.rows import ROW, Rows
 from rankwatch.units import DATES_FROM_NS
 from rankwatch.windows import Mark, Sheet, Window, unpack_windows
@@ -54,10 +54,13 @@ class Unread(msgspec.Struct):
     def restore(self, others: dict[int, Rank]) -> dict[int, Rank]:
         """All ranks. Raises ValueError."""
         hosts, ranks = [*map(unpack_windows, self.hosts)], dict(others)
-        windows = [{(w.meta.rank, w.meta.ts): w for w in host.windows} for host in hosts]
+        windows = [
+            {(w.meta.rank, row.process_key(w.meta, h.origin, h.partition)): w for w in h.windows}
+            for h in hosts
+        ]
         tables = zip((self.rows, self.heard, self.pace), (ROW, HEARD, PACE), strict=True)
         rows, heard, pace = (np.frombuffer(table, kind) for table, kind in tables)
-        keys = rows[["rank", "started_ns"]].tolist()
+        keys = rows[["rank", "process"]].tolist()
         try:
             for at, key, *more in zip(
                 self.host_of, keys, heard.tolist(), pace.tolist(), strict=True
@@ -306,9 +309,9 @@ def _put(table: Rows, slots: Ints, rows: Rows) -> None:
 
 
 def _refresh(rank: Rank, window: Window, heard: tuple[int, ...]) -> None:
-    window.marks = _NOTHING
+    window.marks = TAKEN
     for lane in window.lanes:
-        lane.calls = lane.signatures = _NOTHING
+        lane.calls = lane.signatures = TAKEN
     rank.window, clock = window, rank.clock
     rank.heard_ns, has_offset, offset_ns, clock.candidate_ns, clock.steady, has_mark, *mark = heard
     clock.offset_ns = offset_ns if has_offset else None
@@ -323,9 +326,7 @@ def _set_pace(rank: Rank, excess: float, usual_own_ns: float, recent_own_ns: flo
 
 def _bare_mark(index: int, end_ns: int, wall_ns: int, wait_ns: int) -> Mark:
     """All that is asked of a rank's last mark."""
-    return Mark(index, end_ns, wall_ns, wait_ns, 0, 0, _NOTHING, _NOTHING, None, 0, False, False)
+    return Mark(index, end_ns, wall_ns, wait_ns, 0, 0, TAKEN, TAKEN, None, 0, False, False)
 
 
 _NO_MARK = (0,) * 5
-_NOTHING: list = []  # type: ignore[type-arg]
-"""Stands for what has been taken out of a window."""
