@@ -184,4 +184,27 @@ class Gauge(_Event, tag="gauge"):
     value: float
 
 
-Event = Meta | Group | Begin | End | Heartbeat | Exit | Off | Cancel | Timeout | Note | Gauge
+class Fault(_Event, tag="fault"):
+    """Something has just gone wrong with the hardware of the process's host."""
+
+    code: Name
+    """Equal for faults of one kind, as in `xid-79` or `link_downed`."""
+    part: Literal["gpu", "switch", "port", "host"]
+    effect: Literal["stops", "slows", "program", "none"]
+    """What it can explain: work that stops, work that is slow, a fault of the program, or nothing."""
+    text: str
+    """What the part did, to follow its name, as in `fell off the bus (Xid 79)`."""
+    remedy: str = ""
+    """Such as `reboot the node`."""
+    gpu_uuid: Name | None = None
+    pci: Name | None = None
+    port: Name | None = None
+    """Such as `mlx5_0/1`."""
+    pid: Int64 | None = None
+    within_ns: Count = 0
+    """It happened up to so long before `ts`, as when a counter has risen between two readings."""
+
+
+Event = (
+    Meta | Group | Begin | End | Heartbeat | Exit | Off | Cancel | Timeout | Note | Gauge | Fault
+)

@@ -25,6 +25,32 @@ class Stack(msgspec.Struct):
     """Innermost first, each as `path:line in function`."""
 
 
+class HardwareEvidence(msgspec.Struct, kw_only=True):
+    """A fault of a machine, on which an incident rests."""
+
+    host: str
+    device: str | None = None
+    """A GPU's UUID or PCI address, or a port."""
+    code: str
+    text: str
+
+
+class Action(msgspec.Struct, kw_only=True):
+    """Something that rankwatch did about an incident, or would have done."""
+
+    id: str
+    kind: str
+    """Such as `cordon` or `drain`."""
+    target: str
+    job: str
+    incident: str
+    state: str
+    """`begun`, `done`, `dry_run`, `refused`, `failed` or `undone`."""
+    at_ns: int
+    detail: str = ""
+    """Why it was refused, or has failed."""
+
+
 class Incident(msgspec.Struct, kw_only=True):
     """One fault of one job. Its fields are the JSON keys; all text may come from traces."""
 
@@ -57,6 +83,8 @@ class Incident(msgspec.Struct, kw_only=True):
     """A `lifecycle.Domain`."""
     restart_helps: bool | None = None
     """None where that is not known."""
+    hardware: list[HardwareEvidence] = []
+    actions: list[Action] = []
 
     @property
     def is_open(self) -> bool:

@@ -60,6 +60,8 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     scrape_s: Seconds = 5
     ras: str | tuple[str, ...] = ()
     ras_s: Seconds = 5
+    kernel_log: str | None = None
+    ports: str | None = None
 
     # Worker
     allow_unsigned: bool = False
@@ -83,6 +85,14 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     webhook_token: str | None = None
     public_url: str | None = None
     shadow: bool = False
+
+    # Acting
+    act: str | tuple[str, ...] = ()
+    act_dry_run: bool = False
+    act_max_nodes: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 5
+    act_max_restarts: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 3
+    act_period_s: Seconds = 3600
+    on_hang: Literal["alert", "stop"] = "alert"
 
     # Server
     listen: str | None = None
@@ -120,6 +130,10 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     @property
     def ras_addresses(self) -> list[str]:
         return _listed(self.ras)
+
+    @property
+    def action_kinds(self) -> list[str]:
+        return _listed(self.act)
 
     @property
     def events_topic(self) -> str:

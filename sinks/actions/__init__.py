@@ -1,0 +1,1 @@
+"""Acts on incidents: marks nodes, and has jobs restarted."""

@@ -1,0 +1,34 @@
+"""What each kind of action implements. The rules that all of them obey are applied around it."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from rankwatch.incidents import Action, Incident
+
+Scope = Literal["note", "node", "restart"]
+"""A `note` changes nothing. A `node` action needs `domain: infrastructure`, and counts towards the
+limit on nodes. A `restart` counts towards its job's limit."""
+
+
+class Target(NamedTuple):
+    name: str
+    """The node, pod or job, as the cluster spells it."""
+    refusal: str | None = None
+    """Why it must be left alone, as when the cluster does not confirm what the traces say."""
+
+
+class Actuator(Protocol):
+    """Methods raise ServiceError when the cluster does not answer, or refuses."""
+
+    kind: str
+    """Its word in the setting `act`."""
+    scope: Scope
+
+    async def targets(self, incident: Incident) -> Sequence[Target]:
+        """Asks the cluster what to act on, and changes nothing. A dry run ends here."""
+
+    async def act(self, action: Action, incident: Incident) -> None:
+        """Called again if its worker dies meanwhile, and must then do nothing twice."""
+
+    async def undo(self, action: Action) -> str | None:
+        """Removes only a mark that this action made. Returns why not, if it does not."""
