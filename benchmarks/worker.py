@@ -39,7 +39,7 @@ from rankwatch.producers.tailer.roster import HEARTBEAT_NS
 from rankwatch.units import to_ns
 from rankwatch.wire import BATCHES, frames
 
-_WARM_UP_S = 6
+_WARM_UP_S = 15
 _KEEPS_UP_S = 5
 """A worker whose last report takes longer had fallen behind, and its time means nothing."""
 _PATIENCE_S = 600
