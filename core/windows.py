@@ -4,7 +4,7 @@ A window describes a process whole, so a repeated or lost one corrupts nothing. 
 times are on the clock of that process's host.
 """
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ LaneOp = Literal["coll", "send", "recv"]
 Totals = dict[str, tuple[int, int, int]]
 """Count, total and longest time, by span name."""
 
+T = TypeVar("T")
 _TOTALS = msgspec.msgpack.Decoder(Totals)
 
 
@@ -147,10 +148,25 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def operations(self) -> Totals:
         """Of all spans that have closed. No verdict rests on them."""
-        try:
-            return _TOTALS.decode(self.packed_operations)
-        except (msgspec.DecodeError, ValueError):
-            return {}
+        return _totals(self.packed_operations)
+
+
+class Sums(msgspec.Struct, gc=False):
+    """The part of a window that a report adds up. It is read far faster than the whole."""
+
+    packed_operations: bytes = b""
+    transfers: Totals = {}
+
+    @property
+    def operations(self) -> Totals:
+        return _totals(self.packed_operations)
+
+
+def _totals(packed: bytes) -> Totals:
+    try:
+        return _TOTALS.decode(packed)
+    except (msgspec.DecodeError, ValueError):
+        return {}
 
 
 class Windows(msgspec.Struct, tag="windows", omit_defaults=True):
@@ -215,13 +231,25 @@ class Sheet(msgspec.Struct, tag="sheet", gc=False):
     """The index of a host and the digest of a group, for each group in use that it declares."""
 
 
-_WINDOWS = msgspec.msgpack.Decoder(Windows)
+class _HostSums(msgspec.Struct, gc=False):
+    windows: list[Sums] = []
+
+
+_WINDOWS, _SUMS = msgspec.msgpack.Decoder(Windows), msgspec.msgpack.Decoder(_HostSums)
 
 
 def unpack_windows(packed: bytes) -> Windows:
     """One of a sheet's hosts."""
+    return _unpack(_WINDOWS, packed)
+
+
+def unpack_sums(packed: bytes) -> list[Sums]:
+    return _unpack(_SUMS, packed).windows
+
+
+def _unpack(decoder: msgspec.msgpack.Decoder[T], packed: bytes) -> T:
     try:
-        return _WINDOWS.decode(packed)
+        return decoder.decode(packed)
     except (msgspec.DecodeError, ValueError) as error:
         raise FormatError(f"damaged windows in a sheet: {error}") from None
 

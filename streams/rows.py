@@ -32,10 +32,15 @@ ROW = _numbers(
     "progress_ns",
     "heartbeat_ns",
     "spans",
+    "open_spans",
+    "lost",
+    "dropped",
+    "step",  # NO_STEP without one.
     "entered",  # Collectives, over all its groups.
     "new",  # Of those, the ones that this window is the first to show.
     "call_group",  # A key of the group's digest, if it plainly waits in one collective. Else 0.
     "call_seq",
+    "call_name",
     "stack",  # Equal for ranks with equal stacks, and 0 without one.
 )
 MARK = _numbers(
@@ -59,7 +64,7 @@ LANE = _numbers(
     "calls",
     "wait_ns",
 )
-NO_RANK = -1
+NO_RANK, NO_STEP = -1, -LARGEST_NUMBER - 1
 
 EXITED, GOODBYE, TIMED_OUT, OFF, BEHIND = (1 << bit for bit in range(5))
 IN_CALL, IN_OPAQUE, CALL_FAILED, SHOWS_STACKS, STEPLESS, HAS_GAPS = (
@@ -81,7 +86,7 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
         | (window.stepless and STEPLESS)
         | (bool(meta.gaps) and HAS_GAPS)
     )
-    call_group = call_seq = stack = 0
+    call_group = call_seq = call_name = stack = 0
     if calls:
         flags |= IN_CALL
         oldest = calls[0]
@@ -90,6 +95,7 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
             flags |= CALL_FAILED
         elif lane.peer is None and lane.digest and not oldest.passed and _is_held(window):
             call_group, call_seq = name_key(lane.digest), oldest.begin.seq or 0
+            call_name = name_key(oldest.begin.name)
     for phase in window.phases:
         if phase.cat == "opaque":
             flags |= IN_OPAQUE
@@ -111,10 +117,15 @@ def row_of(window: Window, origin: Origin, partition: int, goodbye: bool) -> tup
         window.progress_ns,
         window.heartbeat_ns,
         window.spans,
+        window.open_spans,
+        window.lost,
+        window.dropped,
+        NO_STEP if window.step is None else window.step,
         entered,
         new,
         call_group,
         call_seq,
+        call_name,
         stack,
     )
 

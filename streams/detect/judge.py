@@ -35,7 +35,7 @@ _LONGEST_PAUSE_NS_PER_RANK = 55_000
 _REFRESH_NS = 15 * SECOND
 _REPORT_NS_PER_RANK, _LARGE_REPORT_NS_PER_RANK = SECOND // 400, SECOND // 2700
 _USUAL_LONGEST_REPORT_NS = 10 * SECOND
-"""A report reads every rank, so large jobs get fewer, unless something happens."""
+"""A report lists every rank, so large jobs get fewer, unless something happens."""
 _RANKS_REPORTED_AT_ONCE = 8192
 _ALERT_NS_PER_RANK = 30_000
 _TICKS_BEFORE_REBUILD = 20

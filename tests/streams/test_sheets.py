@@ -119,7 +119,7 @@ def test_a_takeover_keeps_apart_two_jobs_that_began_at_the_same_time_on_the_same
     }
 
 
-def test_the_rules_judge_a_large_job_without_reading_its_healthy_ranks(read):
+def test_a_large_job_is_judged_and_reported_without_reading_its_healthy_ranks(read):
     job = LargeJob(Plan(1024, 48, EPOCH, slow_steps=range(12, 30), hang_step=30))
     detect, incidents = Judge(lambda job: RULES), {}
     for now_ns in range(EPOCH + SECOND, EPOCH + 48 * SECOND, SECOND):
@@ -128,6 +128,7 @@ def test_the_rules_judge_a_large_job_without_reading_its_healthy_ranks(read):
         for frame in chain(*job.frames(now_ns)):
             detect.apply(WINDOWS.decode(frame), now_ns)
         incidents |= {change.incident.kind: change.incident for change in detect.tick(now_ns)}
+        detect.reports(now_ns)
 
     assert {kind: i.culprits for kind, i in incidents.items()} == {"straggler": [5], "hang": [5]}
     assert len(incidents["hang"].waiting) == 1023

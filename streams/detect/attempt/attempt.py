@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -126,6 +127,11 @@ class Attempt(msgspec.Struct, dict=True):
     def processes(self) -> Iterator[Rank]:
         yield from self.ranks.values()
         yield from self.unranked.values()
+
+    def total(self, field: Literal["spans", "open_spans", "lost", "dropped"]) -> int:
+        """Of its processes' windows."""
+        unranked = sum(getattr(rank.window, field) for rank in self.unranked.values())
+        return int(sum(self.ranks.rows[field].tolist()) + unranked)
 
     def context(self, rules: Rules) -> Context:
         return Context(self.ranks, self.size, self.groups, self.pace, rules)

@@ -54,8 +54,7 @@ class Attempts(msgspec.Struct, dict=True):
 
     @property
     def spans(self) -> int:
-        current = sum(rank.window.spans for rank in self.attempt.processes())
-        return current + sum(self.past.values()) + self.forgotten_spans
+        return self.attempt.total("spans") + sum(self.past.values()) + self.forgotten_spans
 
     def apply(self, window: Window, message: Windows, now_ns: int, rules: Rules) -> None:
         meta = window.meta

@@ -1,13 +1,12 @@
 """The ranks of an attempt, both as objects for the rules and as arrays for all that scans them.
 
 A window that comes in a sheet only updates the arrays. It is unpacked when somebody asks for its
-rank, as a rule may for any that it likes, and a report does for all.
+rank, as a rule may for any that it likes.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, KeysView, Mapping
 from functools import cached_property
-from itertools import compress
 from math import isnan
 
 import msgspec
@@ -15,12 +14,12 @@ import numpy as np
 
 from rankwatch.events import LARGEST_NUMBER
 from rankwatch.streams import rows as row
-from rankwatch.streams.arrays import Flags, Ints
+from rankwatch.streams.arrays import Flags, Ints, ranges
 from rankwatch.streams.detect.base.clock import observe_all
 from rankwatch.streams.detect.base.rank import TAKEN, Rank
 from rankwatch.streams.rows import ROW, Rows
 from rankwatch.units import DATES_FROM_NS
-from rankwatch.windows import Mark, Sheet, Window, unpack_windows
+from rankwatch.windows import Mark, Sheet, Sums, Window, unpack_sums, unpack_windows
 
 HEARD = np.dtype(
     [
@@ -28,12 +27,13 @@ HEARD = np.dtype(
         for name in (
             *("heard_ns", "has_offset", "offset_ns", "candidate_ns", "steady"),
             *("has_mark", "mark_index", "mark_end_ns", "mark_wall_ns", "mark_wait_ns"),
+            "place",  # Of its window among its host's, while it is unread.
         )
     ]
 )
 """What `Rank` holds besides its window."""
 PACE = np.dtype([(name, float) for name in ("excess", "usual_own_ns", "recent_own_ns")])
-"""Written by the detectors of pace. The objects get it only for a report or a snapshot."""
+"""Written by the detectors of pace. The objects get it only for a snapshot."""
 
 _DATED = row.EXITED | row.GOODBYE | row.TIMED_OUT
 """We note when we first see one of these, so a window that changes one is read at once."""
@@ -54,21 +54,17 @@ class Unread(msgspec.Struct):
     def restore(self, others: dict[int, Rank]) -> dict[int, Rank]:
         """All ranks. Raises ValueError."""
         hosts, ranks = [*map(unpack_windows, self.hosts)], dict(others)
-        windows = [
-            {(w.meta.rank, row.process_key(w.meta, h.origin, h.partition)): w for w in h.windows}
-            for h in hosts
-        ]
         tables = zip((self.rows, self.heard, self.pace), (ROW, HEARD, PACE), strict=True)
         rows, heard, pace = (np.frombuffer(table, kind) for table, kind in tables)
-        keys = rows[["rank", "process"]].tolist()
         try:
-            for at, key, *more in zip(
-                self.host_of, keys, heard.tolist(), pace.tolist(), strict=True
+            for at, number, its_heard, its_pace in zip(
+                self.host_of, rows["rank"].tolist(), heard.tolist(), pace.tolist(), strict=True
             ):
-                host, window = hosts[at], windows[at][key]
-                rank = ranks[key[0]] = Rank(window, host.host, host.origin, host.partition, 0)
-                _refresh(rank, window, more[0])
-                _set_pace(rank, *more[1])
+                host = hosts[at]
+                window = host.windows[its_heard[-1]]
+                rank = ranks[number] = Rank(window, host.host, host.origin, host.partition, 0)
+                _refresh(rank, window, its_heard)
+                _set_pace(rank, *its_pace)
             return {number: ranks[number] for number in self.order}
         except LookupError:
             raise ValueError("the unread windows do not fit their rows") from None
@@ -132,17 +128,22 @@ class Ranks(Mapping[int, Rank]):
         self._changed.add(number)
 
     def take_out(self, numbers: list[int]) -> dict[int, Rank]:
-        self.settle()
+        for rank, pace in zip(self.values(), self.pace.tolist(), strict=True):
+            _set_pace(rank, *pace)
         taken = {number: self._ranks.pop(number) for number in numbers}
         self._start()
         return taken
 
-    def settle(self) -> None:
-        """Bring every object up to date."""
-        for packed in self._unread_hosts().values():
-            self._read(packed)
-        for rank, pace in zip(self._ranks.values(), self.pace.tolist(), strict=True):
-            _set_pace(rank, *pace)
+    def as_last_read(self) -> Iterable[Rank]:
+        """By slot. Only what never changes of a process, such as its node, is sure to be true."""
+        return self._ranks.values()
+
+    def sums(self) -> Iterator[Window | Sums]:
+        """By slot, each one's totals as they are now."""
+        hosts = {key: unpack_sums(packed) for key, packed in self._unread_hosts().items()}
+        places = self.heard["place"].tolist()
+        for (number, rank), place in zip(self._ranks.items(), places, strict=True):
+            yield hosts[id(self._unread[number])][place] if number in self._unread else rank.window
 
     def for_snapshot(self) -> tuple[dict[int, Rank], Unread | None]:
         """The ranks as objects, but for those that cost far less to store unread."""
@@ -237,6 +238,8 @@ class Ranks(Mapping[int, Rank]):
 
         heard = self._heard.take(slots)
         heard["heard_ns"] = now_ns
+        counts = np.array(sheet.counts)
+        heard["place"] = ranges(np.zeros_like(counts), counts)[taken]
         observe_all(heard, has_news, now_ns - rows["now_ns"], rows["flags"] & row.BEHIND != 0)
         _put(self._rows, slots, rows)
         _put(self._heard, slots, heard)
@@ -259,18 +262,15 @@ class Ranks(Mapping[int, Rank]):
         return taken
 
     def _read(self, packed: bytes) -> None:
-        windows = unpack_windows(packed).windows
-        unread, ranks = self._unread, self._ranks
-        newest = [unread.get(window.meta.rank or 0) is packed for window in windows]
-        for window in compress(windows, newest):
+        for place, window in enumerate(unpack_windows(packed).windows):
             number = window.meta.rank or 0
-            rank = ranks[number]
-            known = rank.window.meta
-            if window.meta != known and window.meta.process != known.process:
-                continue  # An earlier process of that rank, on the same host.
-            del unread[number]
-            window.meta = known
-            _refresh(rank, window, self._heard[self._slots[number]].item())
+            if self._unread.get(number) is packed:
+                heard = self._heard[self._slots[number]].item()
+                if heard[-1] == place:  # Else it is another process of that rank, on the same host.
+                    del self._unread[number]
+                    rank = self._ranks[number]
+                    window.meta = rank.window.meta
+                    _refresh(rank, window, heard)
 
     def _update_arrays(self) -> None:
         if not self._changed:
@@ -290,6 +290,7 @@ class Ranks(Mapping[int, Rank]):
             heard += rank.heard_ns, clock.offset_ns is not None, clock.offset_ns or 0
             heard += clock.candidate_ns, clock.steady
             heard += (1, mark.index, mark.end_ns, mark.wall_ns, mark.wait_ns) if mark else _NO_MARK
+            heard.append(0)
         slots = [self._slots[number] for number in self._changed]
         self._rows[slots] = np.frombuffer(row.packed(rows), ROW)
         self._heard[slots] = np.frombuffer(row.packed(heard), HEARD)
@@ -313,7 +314,8 @@ def _refresh(rank: Rank, window: Window, heard: tuple[int, ...]) -> None:
     for lane in window.lanes:
         lane.calls = lane.signatures = TAKEN
     rank.window, clock = window, rank.clock
-    rank.heard_ns, has_offset, offset_ns, clock.candidate_ns, clock.steady, has_mark, *mark = heard
+    rank.heard_ns, has_offset, offset_ns, clock.candidate_ns, clock.steady = heard[:5]
+    has_mark, *mark = heard[5:-1]
     clock.offset_ns = offset_ns if has_offset else None
     if has_mark:
         rank.mark = _bare_mark(*mark)

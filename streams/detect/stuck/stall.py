@@ -42,10 +42,9 @@ def find_stall(view: View) -> Stall | None:
         return None
     # Longest wait first, so that a root is reported with the call that it missed first.
     graph = WaitGraph(view, ranks.numbers(stalled[(-quiet_ns[stalled]).argsort(kind="stable")]))
-    waiters = [
-        number
-        for number in ranks.numbers(waits)
-        if graph.blocked.get(number) or graph.position(number) or ranks[number].opaque
-    ]
+    unclear = (waits & (ranks.rows["call_group"] == 0)).nonzero()[0]
+    for slot, number in zip(unclear.tolist(), ranks.numbers(unclear), strict=True):
+        waits[slot] = bool(graph.position(number) or ranks[number].opaque)
+    waiters = ranks.numbers(waits)
     wait_ns = int(view.quiet_ns(waiters).max(initial=0))
     return Stall(view, graph, waiters, wait_ns) if wait_ns >= at_least_ns else None
