@@ -22,7 +22,8 @@ ras_option = click.option(
 
 
 def require_input(paths: Sized, settings: Settings) -> None:
-    if not paths and not settings.scrape_urls and not settings.ras_addresses:
+    asked = settings.scrape_urls, settings.ras_addresses, settings.kernel_log, settings.ports
+    if not paths and not any(asked):
         raise click.UsageError(
             "nothing to read: give a PATH to follow, --scrape URL or --ras HOST:PORT"
         )

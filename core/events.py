@@ -31,6 +31,9 @@ records: records are dropped without notice.
 times: records carry no times of their own.
 """
 
+Effect = Literal["stops", "slows", "program", "none"]
+"""What a hardware fault can explain: work that stops or is slow, a program's error, or nothing."""
+
 UNKNOWN_CALL = "collective"
 """The name of a collective whose operation the source does not tell. It matches any."""
 
@@ -190,8 +193,7 @@ class Fault(_Event, tag="fault"):
     code: Name
     """Equal for faults of one kind, as in `xid-79` or `link_downed`."""
     part: Literal["gpu", "switch", "port", "host"]
-    effect: Literal["stops", "slows", "program", "none"]
-    """What it can explain: work that stops, work that is slow, a fault of the program, or nothing."""
+    effect: Effect
     text: str
     """What the part did, to follow its name, as in `fell off the bus (Xid 79)`."""
     remedy: str = ""

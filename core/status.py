@@ -48,6 +48,8 @@ class RankStatus(msgspec.Struct, kw_only=True, gc=False):
     """The node where the producer names one, otherwise the host in the trace."""
     pod: str | None = None
     device: str | None = None
+    gpu: str | None = None
+    """Its UUID, or else its PCI address."""
     state: str
     """`culprit`, `waiting`, `running`, `starting`, `unobserved`, `exited` or `failed`."""
     doing: str = ""

@@ -18,8 +18,9 @@ from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.redis.brief import Brief
 from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.host_record import Culprit
 from rankwatch.sinks.redis.layout import DeliveryError
-from rankwatch.sinks.redis.queries import STALE_AFTER_NS, Culprit, JobPage, Queries, Workers
+from rankwatch.sinks.redis.queries import STALE_AFTER_NS, JobPage, Queries, Workers
 from rankwatch.sinks.redis.silences import Silence, Silences
 from rankwatch.status import JobStatus, RankStatus
 from rankwatch.units import counted, duration
@@ -196,7 +197,7 @@ def _print_for_people(question: _Question, answer: _Answer) -> None:
 
     screen, now_ns = terminal.Screen(), time.time_ns()
     if question.hosts:
-        overview.print_hosts(screen, answer.hosts, now_ns)
+        overview.print_hosts(screen, answer.hosts, now_ns, with_gpus=True)
         return
     if answer.brief:
         ranks = answer.ranks[: report.MOST_RANKS]

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from rankwatch.cli.render.report import print_jobs, print_more
 from rankwatch.cli.render.terminal import Screen, text
 from rankwatch.sinks.redis.alert_log import AlertRecord
-from rankwatch.sinks.redis.queries import Culprit
+from rankwatch.sinks.redis.host_record import Culprit, GpuRecord
 from rankwatch.sinks.redis.silences import Silence
 from rankwatch.status import JobStatus
 from rankwatch.units import counted, duration
 
 _MOST_ROWS = 5
+_MOST_GPUS = 8
 
 
 def print_list(screen: Screen, jobs: Sequence[JobStatus], total: int, prefix: str) -> None:
@@ -28,18 +29,25 @@ def print_list(screen: Screen, jobs: Sequence[JobStatus], total: int, prefix: st
     screen.line(text(hint))
 
 
-def print_hosts(screen: Screen, hosts: Sequence[Culprit], now_ns: int) -> None:
+def print_hosts(
+    screen: Screen, hosts: Sequence[Culprit], now_ns: int, with_gpus: bool = False
+) -> None:
     if not hosts:
         screen.line(text("No host has been the culprit of more than one incident."))
         return
-    rows = [
-        [
-            text(cell)
-            for cell in (h.host, f"{h.incidents:,}", f"{h.jobs:,}", _ago(h.last_ns, now_ns))
-        ]
-        for h in hosts
-    ]
-    screen.table(("Repeat culprit", ">Incidents", ">Jobs", ">Last"), rows)
+    rows = []
+    for host in hosts:
+        when = f"{host.jobs:,}", _ago(host.last_ns, now_ns)
+        rows.append([host.host, f"{host.incidents:,}", *when, *_rate(host)])
+        for gpu in host.gpus[:_MOST_GPUS] if with_gpus else ():
+            rows.append([f"  {gpu.gpu}", f"{gpu.incidents:,}", "", "", *_rate(gpu)])
+    heads = "Repeat culprit", ">Incidents", ">Jobs", ">Last", ">GPU-hours", ">Per GPU-hour"
+    screen.table(heads, [[*map(text, row)] for row in rows])
+
+
+def _rate(record: Culprit | GpuRecord) -> tuple[str, str]:
+    rate = record.incidents_per_gpu_hour
+    return ("", "") if rate is None else (f"{record.gpu_hours:,.1f}", f"{rate:.2g}")
 
 
 def print_silences(screen: Screen, silences: Sequence[Silence], now_ns: int) -> None:

@@ -1,8 +1,13 @@
-"""The sources that are asked instead of read: GPU exporters and NCCL's RAS."""
+"""The sources that are asked instead of read: GPU exporters, ports and NCCL's RAS."""
 
+import os
+import threading
 from collections.abc import Iterable
+from pathlib import Path
 
 from rankwatch.batches import Batch
+from rankwatch.producers.identity import identity_of
+from rankwatch.producers.node.ports import Ports
 from rankwatch.producers.ras.poller import Poller
 from rankwatch.producers.scrape.scraper import NodeScraper, Scraper
 from rankwatch.settings import Settings
@@ -16,12 +21,23 @@ class Polled:
     ) -> None:
         self._scraper = NodeScraper(settings) if per_pod else Scraper(settings, tailing)
         self._ras = Poller(settings, one_of_many)
+        self._settings = settings
+        self._feed = self._scraper.feed
+        self._stopped = threading.Event()
 
     def start(self) -> None:
+        settings = self._settings
+        if settings.ports:
+            ports = Ports(
+                Path(settings.ports), identity_of(settings, os.environ).origin, self._feed
+            )
+            arguments = settings.scrape_s, self._stopped
+            threading.Thread(target=ports.run, args=arguments, name="ports", daemon=True).start()
         self._scraper.start()
         self._ras.start()
 
     def close(self) -> None:
+        self._stopped.set()
         self._scraper.close()
         self._ras.close()
 
@@ -30,6 +46,6 @@ class Polled:
         self._scraper.notice(batches)
 
     def poll(self, goodbye: bool = False) -> list[Batch]:
-        batches = self._scraper.poll(goodbye)
+        batches = self._scraper.poll(goodbye) + self._feed.take()
         job = self._scraper.job()
         return batches + self._ras.poll(job, goodbye) if job else batches

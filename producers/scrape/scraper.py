@@ -16,9 +16,11 @@ from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Chunk, Origin
 from rankwatch.events import TRACE_VERSION, Event, Meta
+from rankwatch.producers.formats.telemetry.health import Fact, Health
 from rankwatch.producers.formats.telemetry.metrics import NO_METRIC, SOURCE, Reading, parse
 from rankwatch.producers.formats.telemetry.records import name, plain
 from rankwatch.producers.identity import identity_of
+from rankwatch.producers.node.feed import Feed
 from rankwatch.producers.scrape.exporter import TIMEOUT_S, Exporter
 from rankwatch.producers.tailer.roster import HEARTBEAT_NS
 from rankwatch.settings import Settings
@@ -69,6 +71,9 @@ class Scraper:
         self._hosts: dict[str, _Host] = {}
         self._overflowed = False
         self._due_ns = 0
+        self.feed = Feed()
+        """Gets the node facts, of all GPUs and ports that the exporters show."""
+        self._health = {exporter: Health() for exporter in self._exporters}
 
     def start(self) -> None:
         for exporter in self._exporters:
@@ -116,8 +121,7 @@ class Scraper:
             unsent, self._unsent = self._unsent, {}
         news: defaultdict[str, list[Event]] = defaultdict(list)
         for exporter, (ts, readings) in unsent.items():
-            local = _THIS_MACHINE.fullmatch(exporter.host)
-            unlabelled = name(socket.gethostname() if local else exporter.host)
+            unlabelled = _host_of(exporter)
             one_host = len({reading.host for reading in readings if reading.host}) <= 1
             all_here = one_host and self._serves_this_node(exporter)
             for reading in readings:
@@ -181,15 +185,27 @@ class Scraper:
             return "its answer is not complete HTTP"
         except (OSError, ValueError) as error:
             return getattr(error, "strerror", None) or str(error)
-        found, trouble = _readings(text)
+        health, ts = self._health[exporter], time.time_ns()
+        known = health.readings
+        found, facts, trouble = _readings(text, health, ts)
+        self._tell(exporter, facts)
         readings = self._ours(found)
         if len(readings) > MAX_READINGS or len({reading.host for reading in readings}) > MAX_HOSTS:
             return f"over {MAX_READINGS:,} readings or {MAX_HOSTS:,} hosts: scrape each node apart"
         if not readings:
-            return trouble or (f"no GPU is labelled for {self._origin.pod}" if found else NO_METRIC)
+            lack = None if health.readings > known else NO_METRIC
+            return trouble or (f"no GPU is labelled for {self._origin.pod}" if found else lack)
         with self._lock:
-            self._unsent[exporter] = time.time_ns(), readings
+            self._unsent[exporter] = ts, readings
         return trouble
+
+    def _tell(self, exporter: Exporter, facts: list[Fact]) -> None:
+        one_host = len({fact.host for fact in facts if fact.host}) <= 1
+        all_here = one_host and self._serves_this_node(exporter)
+        for source, label, event in facts:
+            host = label or _host_of(exporter)
+            here = all_here or self._identity.is_here(host)
+            self.feed.add(source, host, self._origin if here else self._identity.elsewhere, event)
 
     def _ours(self, readings: list[Reading]) -> list[Reading]:
         """Where an exporter labels pods, a GPU without the label belongs to none."""
@@ -241,13 +257,19 @@ class NodeScraper(Scraper):
         return batches
 
 
-def _readings(text: str) -> tuple[list[Reading], str | None]:
-    """The readings in an answer, and what is wrong with its first bad line."""
-    readings, trouble = [], None
-    for number, line in enumerate(text.split("\n"), 1):
+def _host_of(exporter: Exporter) -> str:
+    """For readings that name none."""
+    return name(socket.gethostname() if _THIS_MACHINE.fullmatch(exporter.host) else exporter.host)
+
+
+def _readings(text: str, health: Health, ts: int) -> tuple[list[Reading], list[Fact], str | None]:
+    """The readings and the node facts in an answer, and what is wrong with its first bad line."""
+    readings, facts, trouble = [], [], None
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         try:
-            if reading := parse(line.strip()):
+            if reading := parse(line):
                 readings.append(reading)
+            facts += health.read(line, ts)
         except ValueError as error:
             trouble = trouble or f"skipped line {number}: {name(str(error))}"
-    return readings, trouble
+    return readings, facts, trouble

@@ -21,6 +21,9 @@ MAX_OUTBOX_CHANGES = 10_000
 MAX_REMEMBERED_CHANGES = 100_000
 MAX_DELIVERY_ERRORS = 20
 MAX_STORED_INCIDENTS = 10_000
+MAX_COUNTED_INCIDENTS = 100_000
+"""Those that are forgotten, and still count against their hosts."""
+RECORD_MS = 90 * 86_400_000
 MAX_BLAMED_HOSTS = 64
 """An incident that names more says nothing about any one of them."""
 MAX_WORKERS = 256
@@ -70,6 +73,7 @@ class Keys:
     def __init__(self, settings: Settings) -> None:
         self._prefix = prefix = settings.prefix
         self.retention_ms = max(1, int(settings.retention_s * 1000))
+        self.record_ms = max(self.retention_ms, RECORD_MS)
         self.partitions = f"{prefix}:partitions"
         self.jobs = f"{prefix}:jobs"
         self.job_expiry = f"{prefix}:jobs:expiry"
@@ -78,6 +82,7 @@ class Keys:
         self.incidents = f"{prefix}:incidents"
         self.incident_expiry = f"{prefix}:incidents:expiry"
         self.incident_blame = f"{prefix}:incidents:blame"
+        self.incidents_counted = f"{prefix}:incidents:counted"
         self.incident_stem = f"{prefix}:incident:"
         self.hosts = f"{prefix}:hosts"
         self.host_stem = f"{prefix}:host:"

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
-from urllib.parse import unquote
 
-import msgspec
 from redis.asyncio import Redis
 
 from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
-from rankwatch.sinks.redis import layout
+from rankwatch.sinks.redis import host_record, layout
 from rankwatch.sinks.redis.brief import Brief
 from rankwatch.sinks.redis.connection import service_errors
 from rankwatch.sinks.redis.history import Column, History
+from rankwatch.sinks.redis.host_record import Culprit
 from rankwatch.sinks.redis.layout import DeliveryError, WorkerHealth
 from rankwatch.status import JOB_STATES, JobStatus, RankStatus
 from rankwatch.units import SECOND
@@ -56,16 +55,6 @@ class Page(Generic[T]):
 class JobPage(Page[JobStatus]):
     states: dict[str, int]
     """How many of all jobs are in each state, whatever was asked for."""
-
-
-class Culprit(msgspec.Struct):
-    """A host that several incidents named."""
-
-    host: str
-    incidents: int
-    jobs: int
-    """How many jobs those incidents belong to."""
-    last_ns: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,22 +150,7 @@ class Queries:
         """The hosts that two or more incidents named, most incidents first."""
         _check_range(0, limit)
         with service_errors(self._client):
-            ids: Any = await self._client.zrevrangebyscore(self._keys.hosts, "+inf", 2, 0, limit)
-            async with self._client.pipeline(transaction=False) as pipe:
-                for host in ids:
-                    stem = self._keys.host_stem + host.decode()
-                    pipe.zcard(f"{stem}:incidents")
-                    pipe.hlen(f"{stem}:jobs")
-                    pipe.zrange(f"{stem}:incidents", -1, -1, withscores=True)
-                rows = await pipe.execute()
-        culprits = [
-            Culprit(unquote(host.decode()), incidents, jobs, int(last[0][1]) * 10**6)
-            for host, incidents, jobs, last in zip(
-                ids, rows[::3], rows[1::3], rows[2::3], strict=True
-            )
-            if incidents >= 2 and last
-        ]
-        return sorted(culprits, key=lambda c: (-c.incidents, -c.jobs, -c.last_ns, c.host))
+            return await host_record.read(self._client, self._keys, limit)
 
     async def workers(self) -> Workers:
         key = self._keys.worker_health

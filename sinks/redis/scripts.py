@@ -83,12 +83,14 @@ return forget(redis.call('ZRANGE', expiry, 0, digits(excess - 1)))
 """
 
 # `blame` remembers whom an incident was counted against, as `END JOB HOST...`, so that the count
-# can be taken back when the incident names other hosts, or is forgotten. Returns how many
-# incidents were evicted before their time.
+# can be taken back when the incident names other hosts, or leaves their record. That is long after
+# the incident itself is forgotten: `counted` has the time. Returns how many incidents were evicted
+# before their time.
 RECORD = """
-local incidents, expiry, blame, hosts = KEYS[3], KEYS[4], KEYS[5], KEYS[6]
-local stem, host_stem, most_incidents = take(), take(), take()
-local deadline = digits(now_ms + retention)
+local incidents, expiry, blame, hosts, counted = KEYS[3], KEYS[4], KEYS[5], KEYS[6], KEYS[7]
+local stem, host_stem, most_incidents, most_counted = take(), take(), take(), take()
+local record_ms = take()
+local deadline, record_end = digits(now_ms + retention), digits(now_ms + record_ms)
 local function count(id, entry, detected)
     local words = {}
     for word in string.gmatch(entry or '', '[^ ]+') do words[#words + 1] = word end
@@ -99,8 +101,8 @@ local function count(id, entry, detected)
             if redis.call('ZADD', own, detected, id) == 1 then
                 redis.call('HINCRBY', jobs, job, 1)
             end
-            redis.call('PEXPIREAT', own, deadline)
-            redis.call('PEXPIREAT', jobs, deadline)
+            redis.call('PEXPIREAT', own, record_end)
+            redis.call('PEXPIREAT', jobs, record_end)
         elseif redis.call('ZREM', own, id) == 1 and redis.call('HINCRBY', jobs, job, -1) <= 0 then
             redis.call('HDEL', jobs, job)
         end
@@ -109,35 +111,91 @@ local function count(id, entry, detected)
         else redis.call('ZREM', hosts, host) end
     end
 end
+local function name_gpus(id, before, entry, gpus)
+    for host in string.gmatch(string.match(before or '', '^[^ ]+ [^ ]+(.*)') or '', '[^ ]+') do
+        if not string.find(entry .. ' ', ' ' .. host .. ' ', 1, true) then
+            redis.call('HDEL', host_stem .. host .. ':gpus', id)
+        end
+    end
+    local by_host = {}
+    for host, gpu in string.gmatch(gpus, '([^ /]+)/([^ ]+)') do
+        by_host[host] = (by_host[host] or '') .. ' ' .. gpu
+    end
+    for host, named in pairs(by_host) do
+        if string.find(entry .. ' ', ' ' .. host .. ' ', 1, true) then
+            redis.call('HSET', host_stem .. host .. ':gpus', id, named)
+            redis.call('PEXPIREAT', host_stem .. host .. ':gpus', record_end)
+        end
+    end
+end
+local function strike(ids)
+    for _, id in ipairs(ids) do
+        local entry = redis.call('HGET', blame, id)
+        count(id, entry)
+        name_gpus(id, entry, '', '')
+        redis.call('HDEL', blame, id)
+        redis.call('ZREM', counted, id)
+    end
+end
 local function forget(ids)
     for _, id in ipairs(ids) do
-        count(id, redis.call('HGET', blame, id))
+        if string.match(redis.call('HGET', blame, id) or '', '^[^ ]+ [^ ]+ ') then
+            local written = redis.call('ZSCORE', expiry, id) - retention
+            redis.call('ZADD', counted, digits(written + record_ms), id)
+        else
+            redis.call('HDEL', blame, id)
+        end
         redis.call('UNLINK', stem .. id)
-        redis.call('HDEL', blame, id)
         redis.call('ZREM', incidents, id)
         redis.call('ZREM', expiry, id)
     end
+    redis.call('PEXPIREAT', counted, record_end)
 end
 forget(redis.call('ZRANGEBYSCORE', expiry, '-inf', digits(now_ms), 'LIMIT', 0, 100))
+strike(redis.call('ZRANGEBYSCORE', counted, '-inf', digits(now_ms), 'LIMIT', 0, 100))
+strike(redis.call('ZRANGE', counted, 0, digits(-most_counted - 1)))
 local written = tonumber(take())
 for _ = 1, written do
-    local id, detected, entry, incident = take(), take(), take(), take()
+    local id, detected, entry, gpus, incident = take(), take(), take(), take(), take()
     local before = redis.call('HGET', blame, id)
     if before ~= entry then count(id, before) end
     count(id, entry, detected)
+    name_gpus(id, before, entry, gpus)
     redis.call('HSET', blame, id, entry)
     redis.call('HSET', stem .. id, 'v', version, 'incident', incident)
     redis.call('PEXPIREAT', stem .. id, deadline)
     redis.call('ZADD', incidents, detected, id)
     redis.call('ZADD', expiry, deadline, id)
+    redis.call('ZREM', counted, id)
 end
 if written > 0 then
-    for place = 3, 6 do redis.call('PEXPIREAT', KEYS[place], deadline) end
+    redis.call('PEXPIREAT', incidents, deadline)
+    for place = 4, 6 do redis.call('PEXPIREAT', KEYS[place], record_end) end
 end
 local excess = redis.call('ZCARD', incidents) - most_incidents
 if excess <= 0 then return 0 end
 forget(redis.call('ZRANGE', incidents, 0, digits(excess - 1)))
 return excess
+"""
+
+# Adds seconds of work to hosts and their GPUs, in fields `PERIOD:GPU`.
+HOURS = """
+local host_stem, record_ms, period_ms = take(), take(), take()
+local period = math.floor(now_ms / period_ms)
+for _ = 1, tonumber(take()) do
+    local key = host_stem .. take() .. ':seconds'
+    if redis.call('HEXISTS', key, digits(period) .. ':') == 0 then
+        for _, field in ipairs(redis.call('HKEYS', key)) do
+            local over_ms = (string.match(field, '^%d+') + 1) * period_ms
+            if over_ms < now_ms - record_ms then redis.call('HDEL', key, field) end
+        end
+    end
+    for _ = 1, tonumber(take()) do
+        redis.call('HINCRBY', key, digits(period) .. ':' .. take(), take())
+    end
+    redis.call('PEXPIRE', key, record_ms)
+end
+return 0
 """
 
 # The worker seen last stays however long ago that was, so that readers can tell how long.

@@ -13,12 +13,12 @@ from rankwatch.incidents import Change, Incident
 from rankwatch.lifecycle import Kind
 from rankwatch.ports import FencedError, Flow
 from rankwatch.settings import Settings
-from rankwatch.sinks.redis import history, layout
+from rankwatch.sinks.redis import history, host_record, layout
 from rankwatch.sinks.redis import scripts as store_lua
 from rankwatch.sinks.redis.brief import brief, headline, notable
 from rankwatch.sinks.redis.connection import service_errors
 from rankwatch.sinks.redis.orphans import Orphans, unwatched
-from rankwatch.status import JOB_STATES, JobReport
+from rankwatch.status import JOB_STATES, JobReport, RankStatus
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class RedisStore:
         self._claim = client.register_script(layout.LUA_CLOCK + store_lua.CLAIM)
         self._writes = {
             source: client.register_script(layout.LUA_CLOCK + store_lua.FENCE + source)
-            for source in (store_lua.SAVE, store_lua.PUBLISH, store_lua.RECORD)
+            for source in (store_lua.SAVE, store_lua.PUBLISH, store_lua.RECORD, store_lua.HOURS)
         }
         self._report_health = client.register_script(layout.LUA_CLOCK + store_lua.REPORT_HEALTH)
 
@@ -95,11 +95,11 @@ class RedisStore:
     async def recall(
         self, jobs: Sequence[str], incidents: Sequence[str]
     ) -> tuple[list[list[bytes | None]], list[bytes | None]]:
-        """Each job's `sampled_ns` and `open`, and how each incident was last recorded."""
+        """Each job's `sampled_ns`, `open` and `counted_ns`, and how each incident was last recorded."""
         with service_errors(self._client):
             async with self._client.pipeline(transaction=False) as pipe:
                 for job in jobs:
-                    pipe.hmget(self.keys.job(job), ["sampled_ns", "open"])
+                    pipe.hmget(self.keys.job(job), ["sampled_ns", "open", "counted_ns"])
                 if incidents:
                     pipe.hmget(self.keys.incident_blame, incidents)
                 rows = await pipe.execute()
@@ -170,12 +170,13 @@ class RedisLease:
         jobs, recorded = await self._store.recall(
             [report.status.job for report in reports], list(incidents)
         )
-        was_open = {name for _, names in jobs for name in (names or b"").decode().split()}
+        was_open = {name for _, names, _ in jobs for name in (names or b"").decode().split()}
         news, blaming = {}, []
+        ranks = {report.status.job: report.ranks for report in reports}
         for (name, incident), before in zip(incidents.items(), recorded, strict=True):
             changed = _blame(incident).encode() != before
             if incident.is_open or changed:
-                news[name] = _row(incident)
+                news[name] = _row(incident, ranks.get(incident.job, ()))
             if changed and _blamed_hosts(incident):
                 blaming.append(incident)
         if dropped := was_open - incidents.keys():
@@ -186,7 +187,18 @@ class RedisLease:
                 news[name] = _row(_closed(twin), counts=False)
         # The jobs go last, since they overwrite what tells which incidents were open.
         await self._record([[name, *row] for name, row in news.items()])
-        await self._publish_jobs(reports, [sampled for sampled, _ in jobs])
+        due = [host_record.time_to_count(r, job[2]) for r, job in zip(reports, jobs, strict=True)]
+        await self._publish_jobs(reports, [job[0] for job in jobs], [until for _, until in due])
+        for report, (time_ns, _) in zip(reports, due, strict=True):
+            await self._count_hours(report, time_ns)
+
+    async def _count_hours(self, report: JobReport, time_ns: int) -> None:
+        keys = self._store.keys
+        for hosts in host_record.hours(report.ranks, time_ns) if time_ns else ():
+            arguments: list[Argument] = [keys.host_stem, keys.record_ms, host_record.PERIOD_MS]
+            await self._store.write(
+                store_lua.HOURS, self._key, self._epoch, [], [*arguments, *hosts]
+            )
 
     async def _record(self, news: Sequence[list[Argument]]) -> None:
         keys = self._store.keys
@@ -194,33 +206,41 @@ class RedisLease:
             store_lua.RECORD,
             self._key,
             self._epoch,
-            [keys.incidents, keys.incident_expiry, keys.incident_blame, keys.hosts],
             [
-                *(keys.incident_stem, keys.host_stem, layout.MAX_STORED_INCIDENTS, len(news)),
+                keys.incidents,
+                keys.incident_expiry,
+                keys.incident_blame,
+                keys.hosts,
+                keys.incidents_counted,
+            ],
+            [
+                *(keys.incident_stem, keys.host_stem, layout.MAX_STORED_INCIDENTS),
+                *(layout.MAX_COUNTED_INCIDENTS, keys.record_ms, len(news)),
                 *(part for row in news for part in row),
             ],
         )
         if evicted and not self._told_of_eviction:  # A full list stays full.
             self._told_of_eviction = True
-            log.warning(
-                "Redis lists %d incidents: the oldest now make room, and no longer count against "
-                "their hosts",
-                layout.MAX_STORED_INCIDENTS,
-            )
+            most = layout.MAX_STORED_INCIDENTS
+            log.warning("Redis lists %d incidents: the oldest now make room", most)
 
     async def _publish_jobs(
-        self, reports: Sequence[JobReport], sampled: Sequence[bytes | None]
+        self,
+        reports: Sequence[JobReport],
+        sampled: Sequence[bytes | None],
+        counted: Sequence[int | str],
     ) -> None:
         keys = self._store.keys
         names = [keys.jobs, keys.job_expiry]
         arguments: list[Argument] = [keys.job_stem, keys.history_stem]
         arguments += [layout.MAX_STORED_JOBS, history.MAX_COLUMNS]
-        for report, before in zip(reports, sampled, strict=True):
+        for report, before, counted_ns in zip(reports, sampled, counted, strict=True):
             status = report.status
             column, sampled_ns = _column(report, before)
             names.append(keys.job(status.job))
             arguments += [layout.job_id(status.job), _URGENCY.get(status.state, len(_URGENCY))]
-            arguments += [column, *_counted_pairs(_fields(report) | {"sampled_ns": sampled_ns})]
+            times: dict[str, Argument] = {"sampled_ns": sampled_ns, "counted_ns": counted_ns}
+            arguments += [column, *_counted_pairs(_fields(report) | times)]
         if evicted := await self._store.write(
             store_lua.PUBLISH, self._key, self._epoch, names, arguments
         ):
@@ -249,8 +269,11 @@ def _closed(orphan: Incident) -> Incident:
     return unwatched(orphan, time.time_ns()) if orphan.is_open else orphan
 
 
-def _row(incident: Incident, counts: bool = True) -> list[Argument]:
-    return [incident.detected_ns // 10**6, _blame(incident, counts), layout.encode(incident)]
+def _row(
+    incident: Incident, ranks: Sequence[RankStatus] = (), counts: bool = True
+) -> list[Argument]:
+    blame = _blame(incident, counts), host_record.blamed_gpus(incident, ranks)
+    return [incident.detected_ns // 10**6, *blame, layout.encode(incident)]
 
 
 def _blamed_hosts(incident: Incident) -> list[str]:

@@ -11,7 +11,8 @@ from rankwatch.incidents import Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.redis.history import Column
-from rankwatch.sinks.redis.queries import Culprit, Queries
+from rankwatch.sinks.redis.host_record import Culprit
+from rankwatch.sinks.redis.queries import Queries
 from rankwatch.sinks.redis.silences import Silence, Silences
 from rankwatch.sinks.web.replies import RefusedError, Reply
 from rankwatch.status import JOB_STATES, JobStatus, RankStatus

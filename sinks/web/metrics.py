@@ -9,7 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rankwatch.incidents import SEVERITIES
-from rankwatch.sinks.redis.queries import Culprit, JobPage, Queries, Workers
+from rankwatch.sinks.redis.host_record import Culprit
+from rankwatch.sinks.redis.queries import JobPage, Queries, Workers
 from rankwatch.status import JobStatus
 from rankwatch.units import SECOND
 

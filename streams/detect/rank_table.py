@@ -78,6 +78,7 @@ def _line(rank: Rank, state: str, step: int | None, spans: int) -> RankStatus:
         host=rank.node,
         pod=rank.origin.pod,
         device=None if meta.device is None else str(meta.device),
+        gpu=meta.gpu_uuid or meta.pci,
         state=state,
         step=step,
         spans=spans,

@@ -1,10 +1,13 @@
 """What the store keeps beside the jobs: incidents, repeat culprits, history and workers."""
 
+import time
+
 from msgspec.structs import replace
 
 from rankwatch.incidents import Wait
 from rankwatch.sinks.redis import history, layout
-from rankwatch.sinks.redis.queries import Culprit, Page
+from rankwatch.sinks.redis.host_record import PERIOD_MS, Culprit, GpuRecord
+from rankwatch.sinks.redis.queries import Page
 from rankwatch.units import SECOND
 from tests.sinks.samples import change, report
 
@@ -58,17 +61,47 @@ def test_a_host_is_counted_once_per_incident_by_its_final_hosts_and_never_for_in
     on_redis(scenario)
 
 
-def test_forgotten_incidents_no_longer_count(on_redis, monkeypatch, caplog):
+def test_forgotten_incidents_count_against_their_host_for_ninety_days(
+    on_redis, monkeypatch, caplog
+):
     monkeypatch.setattr(layout, "MAX_STORED_INCIDENTS", 3)
 
     async def scenario(redis):
         await redis.publish(*(troubled(f"j{n}", {"detected_ns": n * SECOND}) for n in range(5)))
         assert [i.job for i in (await redis.queries.incidents()).items] == ["j4", "j3", "j2"]
         assert "the oldest now make room" in caplog.text
-        await redis.client.zadd(redis.keys.incident_expiry, {"j4:i-0": 1})
+        assert await redis.queries.repeat_culprits() == [Culprit("node-1", 5, 5, 4 * SECOND)]
+        for job, days in (("j4", 91), ("j3", 89)):
+            expired_ms = (time.time() - days * 86_400) * 1000 + redis.keys.retention_ms
+            await redis.client.zadd(redis.keys.incident_expiry, {f"{job}:i-0": int(expired_ms)})
         await redis.publish()
-        assert await redis.queries.repeat_culprits() == [Culprit("node-1", 2, 2, 3 * SECOND)]
-        assert len(await redis.client.keys(f"{redis.keys.incident_stem}*")) == 2
+        assert await redis.queries.repeat_culprits() == [Culprit("node-1", 4, 4, 3 * SECOND)]
+        assert len(await redis.client.keys(f"{redis.keys.incident_stem}*")) == 1
+        assert await redis.client.pttl(f"{redis.keys.host_stem}node-1:incidents") > 89 * 86_400_000
+
+    on_redis(scenario)
+
+
+def test_a_host_and_its_gpus_have_their_incidents_per_gpu_hour(on_redis):
+    async def scenario(redis):
+        named = [{"devices": ["GPU 9"]}, {"devices": ["GPU 9", "GPU 10"]}, {"devices": ["GPU 12"]}]
+        job = troubled("a", *named, world=16)
+        for rank in job.ranks:
+            rank.gpu = f"GPU {rank.rank}"
+        for minute in range(1, 122):
+            job.status.updated_ns = minute * 60 * SECOND
+            await redis.publish(job)
+        job.status.incidents[2].hosts = ["node-0"]
+        job.status.state = "finished"
+        for minute in (151, 9000):  # A job that has ended works no more.
+            job.status.updated_ns = minute * 60 * SECOND
+            await redis.publish(job)
+        long_ago = int(time.time() * 1000 // PERIOD_MS) - 11
+        await redis.client.hset(f"{redis.keys.host_stem}node-1:seconds", f"{long_ago}:", 10**9)
+
+        (host,) = await redis.queries.repeat_culprits()
+        assert (host.incidents, host.gpu_hours, host.incidents_per_gpu_hour) == (2, 20, 0.1)
+        assert host.gpus == [GpuRecord("GPU 9", 2, 2.5, 0.8), GpuRecord("GPU 10", 1, 2.5, 0.4)]
 
     on_redis(scenario)
 

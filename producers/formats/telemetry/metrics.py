@@ -1,30 +1,33 @@
-"""Tensor activity and xpu_timer's hang gauge, in the text format of Prometheus."""
+"""Tensor activity and xpu_timer's hang gauge, and files of an exporter's saved answers."""
 
-import math
 import re
 from typing import NamedTuple
 
 from rankwatch.errors import InputError
-from rankwatch.events import TRACE_VERSION, Gauge, Meta
+from rankwatch.events import TRACE_VERSION, Event, Gauge, Meta
 from rankwatch.producers.formats.base.bounded import keep
 from rankwatch.producers.formats.base.format import Output
-from rankwatch.producers.formats.telemetry.records import LineReader, name, plain, time_ns
+from rankwatch.producers.formats.telemetry.health import Health
+from rankwatch.producers.formats.telemetry.records import LineReader, name, plain
+from rankwatch.producers.formats.telemetry.samples import sample_after
 
 SOURCE = "gpu-metrics"
 NO_METRIC = (
-    "no reading of tensor activity or hangs: have the exporter give "
-    "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE, gpu_prof_tensor_active_percent or XPU_TIMER_COMMON_HANG"
+    "no reading of tensor activity, hangs, GPU health or ports: have the exporter give its default "
+    "metrics, or DCGM_FI_PROF_PIPE_TENSOR_ACTIVE, gpu_prof_tensor_active_percent or "
+    "XPU_TIMER_COMMON_HANG"
 )
 
 _METRIC = re.compile(
-    r"(?:(?P<nvidia>DCGM_FI_PROF_PIPE_TENSOR_ACTIVE)|(?P<amd>\w*gpu_prof_tensor_active_percent)"
+    r"(?:(?P<nvidia>DCGM_FI_PROF_(?:PIPE_TENSOR_ACTIVE|TENSOR_UTIL_RATIO))"
+    r"|(?P<amd>\w*gpu_prof_tensor_active_percent)"
     r"|XPU_TIMER_COMMON_HANG)(?![\w:])",
     re.IGNORECASE,
 )
-_SAMPLE = re.compile(r"\s*(?:\{(.*)\})?\s*([^\s{}]+)(?:\s+(\d{1,16}))?")
-_LABEL = re.compile(r'\b(\w+)\s*=\s*"([^"\\]*(?:\\.[^"\\]*)*)"')
-_EXPORTER = re.compile(r'(?:DCGM_FI_\w+|XPU_TIMER_\w+)\{\w+="|\w+\{.*\bgpu_id="', re.IGNORECASE)
-_NO_READING = 2e9  # The exporters' marks for it lie just under 2**31, 2**47, 2**63 and 2**64.
+_EXPORTER = re.compile(
+    r'(?:DCGM_FI_\w+|XPU_TIMER_\w+)\{\w+="|\w+\{.*\bgpu_id="|node_infiniband_\w+\{', re.IGNORECASE
+)
+_NO_READING = 2e9
 _MOST = 1.05  # Counters that are sampled apart can add up to a little more than the whole.
 
 
@@ -44,22 +47,12 @@ class Reading(NamedTuple):
 def parse(line: str) -> Reading | None:
     """None for any other line, and for "no reading". Raises ValueError for a damaged one."""
     metric = _METRIC.match(line)
-    if not metric:
+    sample = sample_after(metric) if metric else None
+    if not metric or not sample or sample.value >= _NO_READING:
         return None
-    sample = _SAMPLE.fullmatch(line, metric.end())
-    try:
-        value = float(sample[2] if sample else "")
-    except ValueError:
-        sample = None
-    if not sample:
-        raise ValueError(f"{metric[0]} is not followed by labels and a number such as 0.5")
-    if math.isnan(value) or not 0 <= value < _NO_READING:
-        return None
-    share = value / 100 if metric["amd"] else value
+    labels, share = sample.labels, sample.value / 100 if metric["amd"] else sample.value
     if share > _MOST:
-        raise ValueError(f"{metric[0]} cannot be {value:g}")
-    pairs = _LABEL.findall(sample[1] or "")
-    labels = {key.lower(): name(text) for key, text in pairs if text not in ("", "NOT_SET")}
+        raise ValueError(f"{metric[0]} cannot be {sample.value:g}")
     return Reading(
         "tensor_active" if metric["nvidia"] or metric["amd"] else "kernel_hang",
         _device(labels),
@@ -67,7 +60,7 @@ def parse(line: str) -> Reading | None:
         labels.get("hostname") or labels.get("pod_name"),
         labels.get("pod") or labels.get("pod_name"),
         labels.get("namespace"),
-        time_ns(int(sample[3]) * 1_000_000) if sample[3] else None,
+        sample.ts,
     )
 
 
@@ -87,29 +80,28 @@ class MetricsReader(LineReader):
 
     def __init__(self, out: Output) -> None:
         super().__init__(out)
-        self._hosts: dict[str | None, Meta] = {}
+        self._metas: dict[tuple[str, str | None], Meta] = {}
+        self._health = Health()
 
     @staticmethod
     def recognises(line: bytes) -> bool:
         return b'="' in line and _EXPORTER.match(plain(line).strip()) is not None
 
     def finish(self) -> None:
-        if not self._hosts and not self._out.skipped:
+        if not (self._metas or self._health.readings or self._out.skipped):
             raise InputError(NO_METRIC)
 
     def _read_line(self, text: str) -> None:
         if reading := parse(text):
             ts = reading.ts or self._out.read_ns or 0
-            host = reading.host
-            meta = self._hosts.get(host) or keep(self._hosts, host, self._meta(reading, ts))
-            self._out.emit(meta, [reading.gauge(ts)])
+            self._emit(SOURCE, reading.host, reading.gauge(ts), timed=bool(reading.ts))
+        for source, host, event in self._health.read(text, self._out.read_ns or 0):
+            self._emit(source, host, event, timed=bool(event.ts))
 
-    def _meta(self, reading: Reading, ts: int) -> Meta:
-        return Meta(
-            ts,
-            TRACE_VERSION,
-            proc=reading.host or name(self._out.path.name),
-            host=reading.host,
-            source=SOURCE,
-            gaps=() if reading.ts else ("times",),
-        )
+    def _emit(self, source: str, host: str | None, event: Event, timed: bool) -> None:
+        if (source, host) not in self._metas:
+            proc = host or name(self._out.path.name)
+            meta = Meta(event.ts, TRACE_VERSION, proc=proc, host=host, source=source)
+            meta.gaps = () if timed else ("times",)
+            keep(self._metas, (source, host), meta)
+        self._out.emit(self._metas[source, host], [event])

@@ -1,0 +1,41 @@
+"""What the error codes of NVIDIA's driver mean, and what each can explain."""
+
+from rankwatch.events import Effect, Fault
+
+_RESET, _REBOOT = "reset the GPU", "reboot the node"
+
+_XIDS: dict[int, tuple[Effect, str, str]] = {
+    13: ("program", "raised an engine exception", ""),
+    31: ("program", "had a page fault", ""),
+    32: ("program", "was sent a bad command stream", ""),
+    43: ("none", "stopped a channel", ""),
+    45: ("none", "cleaned up after an abort", ""),  # Healthy nodes log thousands.
+    48: ("stops", "had a double-bit ECC error", _RESET),
+    62: ("stops", "had its microcontroller halt", _RESET),
+    63: ("none", "remapped a row of its memory", ""),
+    64: ("stops", "failed to remap a row of its memory", _RESET),
+    74: ("stops", "had an NVLink error", _RESET),
+    79: ("stops", "fell off the bus", _REBOOT),
+    92: ("none", "had many single-bit ECC errors", ""),
+    94: ("stops", "had a memory error that hit one process", "restart the job"),
+    95: ("stops", "had an uncontained memory error", _RESET),
+    109: ("stops", "timed out in a context switch", _RESET),
+    110: ("stops", "had a security fault", _RESET),
+    119: ("stops", "had its firmware time out", _RESET),
+    120: ("stops", "had a firmware error", _RESET),
+    121: ("none", "corrected an error on its link to the CPU", ""),
+    136: ("stops", "failed to train a link", _RESET),
+    137: ("none", "refused an NVLink access", ""),
+    140: ("stops", "had an ECC error that it could not recover from", _RESET),
+    143: ("stops", "failed to initialise", _RESET),
+    155: ("stops", "had an NVLink taken down by software", _RESET),
+    156: ("stops", "has a resource to retire", _RESET),
+    158: ("stops", "had a fatal timeout", _RESET),
+}
+_UNKNOWN: tuple[Effect, str, str] = ("none", "reported an error", "")
+
+
+def xid_fault(ts: int, code: int) -> Fault:
+    """As far as the code alone tells. The caller adds which GPU it was."""
+    effect, text, remedy = _XIDS.get(code, _UNKNOWN)
+    return Fault(ts, f"xid-{code}", "gpu", effect, f"{text} (Xid {code})", remedy)

@@ -1,0 +1,1 @@
+"""Reads what a machine says of its own hardware."""
