@@ -23,9 +23,9 @@ from rankwatch.units import SECOND
 from rankwatch.windows import Pulse
 from rankwatch.wire import WINDOWS
 
-_SECONDS = 60
-_SLOW_STEPS = range(30, 44)
-_STARTED_S = 22
+_SECONDS = 86
+_SLOW_STEPS = range(56, 70)
+_STARTED_S = 42
 """By then the worker has met every rank, and caught up."""
 _TURNS = 4
 _NAMED_WITHIN_S = 10
