@@ -185,7 +185,7 @@ class Windows(msgspec.Struct, tag="windows", omit_defaults=True):
 
 
 class StepMarks(msgspec.Struct, array_like=True, gc=False):
-    """Some ranks' marks of one step, as the tables `MARK` and `LANE` of `streams/rows.py`."""
+    """Some ranks' marks of one step, as the tables `MARK` and `LANE` of `streams/tables/rows.py`."""
 
     index: int
     marks: bytes
@@ -224,7 +224,7 @@ class Sheet(msgspec.Struct, tag="sheet", gc=False):
     counts: list[int]
     """How many windows each holds."""
     rows: bytes
-    """A `ROW` of `streams/rows.py` for each window, in their order."""
+    """A `ROW` of `streams/tables/rows.py` for each window, in their order."""
     steps: list[StepMarks]
     calls: list[GroupCalls]
     declared: list[tuple[int, str]]

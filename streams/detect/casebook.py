@@ -12,7 +12,7 @@ from rankwatch.limits import MAX_INCIDENTS
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import PAUSE, SILENCE, STALL, Finding
 from rankwatch.streams.detect.base.stacks import group_stacks
-from rankwatch.streams.rows import EXITED, GOODBYE
+from rankwatch.streams.tables.rows import EXITED, GOODBYE
 from rankwatch.units import SECOND, to_ns
 
 _SAMPLED_RANKS = 8

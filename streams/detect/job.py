@@ -22,7 +22,6 @@ from rankwatch.lifecycle import (
     unexplained,
 )
 from rankwatch.rules import Rules
-from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.attempt.restarts import Attempts
@@ -34,7 +33,8 @@ from rankwatch.streams.detect.sources import Sources
 from rankwatch.streams.detect.stuck.crash_loop import find_crash_loop
 from rankwatch.streams.detect.stuck.pauses import Pauses
 from rankwatch.streams.detect.stuck.testimony import is_a_log
-from rankwatch.streams.rows import BEHIND, Rows
+from rankwatch.streams.tables.arrays import Flags
+from rankwatch.streams.tables.rows import BEHIND, Rows
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Sheet, Window, Windows
 

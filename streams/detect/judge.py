@@ -19,7 +19,7 @@ from rankwatch.streams.detect.job import Job
 from rankwatch.streams.detect.namesakes import Namesakes
 from rankwatch.streams.detect.report import report
 from rankwatch.streams.detect.sources import Sources
-from rankwatch.streams.rows import ROW
+from rankwatch.streams.tables.rows import ROW
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Pulse, Sheet, Windows, unpack_windows
 from rankwatch.wire import Codec

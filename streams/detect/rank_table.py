@@ -6,7 +6,7 @@ from rankwatch.status import RankStatus
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.stuck.wait_graph import describe
-from rankwatch.streams.rows import IN_OPAQUE, NO_STEP
+from rankwatch.streams.tables.rows import IN_OPAQUE, NO_STEP
 from rankwatch.units import SECOND, duration
 
 _NOTABLE_QUIET_NS = 2 * SECOND

@@ -14,7 +14,7 @@ from rankwatch.streams.detect.attempt.view import View
 from rankwatch.streams.detect.job import Job
 from rankwatch.streams.detect.rank_table import rank_table
 from rankwatch.streams.detect.summary import summarise
-from rankwatch.streams.rows import NO_STEP
+from rankwatch.streams.tables.rows import NO_STEP
 
 K = TypeVar("K")
 _MOST_PODS = 16

@@ -4,7 +4,7 @@ from rankwatch.lifecycle import Kind, State
 from rankwatch.rules import Rules
 from rankwatch.streams.detect.job import Job
 from rankwatch.streams.detect.slow.step import Step
-from rankwatch.streams.rows import BEHIND, EXITED, GOODBYE, OFF, TIMED_OUT
+from rankwatch.streams.tables.rows import BEHIND, EXITED, GOODBYE, OFF, TIMED_OUT
 from rankwatch.units import to_ns
 
 _PACE = (Kind.STRAGGLER, Kind.SLOWDOWN, Kind.IMBALANCE)

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.columns import BEGIN, END, NUMBER_BYTES, OTHER, Column, Columns
 from rankwatch.errors import FormatError
 from rankwatch.events import LARGEST_NUMBER, Begin, End, Event
-from rankwatch.streams.arrays import Flags, Ints, largest, smallest
+from rankwatch.streams.tables.arrays import Flags, Ints, largest, smallest
 
 AT, KIND, TS, ID, SEQ = range(5)
 """The fields of a table of begins."""

@@ -4,11 +4,11 @@ import numpy as np
 
 from rankwatch.events import Begin
 from rankwatch.limits import MAX_OPEN_SPANS
-from rankwatch.streams.arrays import Ints, largest, leading
 from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS
 from rankwatch.streams.join.lanes import LaneState
 from rankwatch.streams.join.repeats import Repeats
 from rankwatch.streams.join.state import ProcessState
+from rankwatch.streams.tables.arrays import Ints, largest, leading
 
 _UNKNOWN = -1
 

@@ -8,8 +8,8 @@ from operator import itemgetter
 import msgspec
 import numpy as np
 
-from rankwatch.streams.arrays import Ints, largest, smallest
 from rankwatch.streams.join.lanes import LaneState
+from rankwatch.streams.tables.arrays import Ints, largest, smallest
 from rankwatch.windows import Mark
 
 _MAX_PENDING = 256

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rankwatch.events import LARGEST_NUMBER
-from rankwatch.streams.arrays import Ints, largest, leading, smallest
 from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS
+from rankwatch.streams.tables.arrays import Ints, largest, leading, smallest
 
 _LONGEST_NS = 1 << 49
 """Six days. A stretch's calls of that length still add up within 64 bits."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from rankwatch.columns import NUMBER_BYTES
 from rankwatch.events import Begin
-from rankwatch.streams.arrays import Ints
 from rankwatch.streams.join.calls import AT, KIND, SEQ, begin_like
 from rankwatch.streams.join.lanes import LaneKey, LaneState, lane_key
+from rankwatch.streams.tables.arrays import Ints
 
 _FIELDS = SEQ + 1
 

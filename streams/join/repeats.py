@@ -7,9 +7,9 @@ are eventful, and go through that method.
 
 import numpy as np
 
-from rankwatch.streams.arrays import Ints, leading, run_starts
 from rankwatch.streams.join.calls import KIND, SEQ, TS
 from rankwatch.streams.join.pattern import ANCHOR_EXPIRES_NS, Call, Pattern
+from rankwatch.streams.tables.arrays import Ints, leading, run_starts
 
 _CALLS_PER_EVENTFUL = 16
 """Where eventful calls are more frequent, all are joined faster one by one."""

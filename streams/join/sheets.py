@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rankwatch.packing import pack
-from rankwatch.streams.rows import MarkRows, packed, row_of
+from rankwatch.streams.tables.rows import MarkRows, packed, row_of
 from rankwatch.windows import GroupCalls, Lane, Sheet, Signature, StepMarks, Window, Windows
 
 FEWEST_WINDOWS = 16

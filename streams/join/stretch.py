@@ -12,7 +12,6 @@ import numpy as np
 
 from rankwatch.columns import FEWEST_EVENTS, in_columns, suit_columns
 from rankwatch.events import Begin, Cancel, End, Event, Heartbeat
-from rankwatch.streams.arrays import Ints, leading
 from rankwatch.streams.join.calls import AT, ID, KIND, SEQ, TS, Calls, begin_like, end_of
 from rankwatch.streams.join.entries import Entries
 from rankwatch.streams.join.lanes import lane_key
@@ -21,6 +20,7 @@ from rankwatch.streams.join.queued import Queued
 from rankwatch.streams.join.repeats import Repeats
 from rankwatch.streams.join.state import ProcessState
 from rankwatch.streams.join.tally import Tally
+from rankwatch.streams.tables.arrays import Ints, leading
 
 _MOST_EVENTS = 8192
 _MOST_SPANS = 64

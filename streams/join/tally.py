@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from rankwatch.events import Begin
-from rankwatch.streams.arrays import largest, leading
 from rankwatch.streams.join.lanes import LaneState
 from rankwatch.streams.join.pairs import Pairs
 from rankwatch.streams.join.state import ProcessState
+from rankwatch.streams.tables.arrays import largest, leading
 
 _FEW_ENDS = 12
 """Fewer are added up faster without arrays."""

@@ -11,7 +11,6 @@ import numpy as np
 from rankwatch.events import Gap
 from rankwatch.lifecycle import Kind
 from rankwatch.rules import Rules
-from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.base.ranks import Ranks, Unread
@@ -22,7 +21,8 @@ from rankwatch.streams.detect.slow.slowdown import Slowdown
 from rankwatch.streams.detect.slow.step import Step
 from rankwatch.streams.detect.slow.steps import Steps
 from rankwatch.streams.detect.slow.straggler import Stragglers
-from rankwatch.streams.rows import BEHIND, EXITED, MARK, OFF, SHOWS_STACKS, STEPLESS, Rows
+from rankwatch.streams.tables.arrays import Flags
+from rankwatch.streams.tables.rows import BEHIND, EXITED, MARK, OFF, SHOWS_STACKS, STEPLESS, Rows
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Sheet, Window, Windows
 

@@ -11,10 +11,10 @@ import msgspec
 from rankwatch import log_notes
 from rankwatch.limits import MAX_WORLD
 from rankwatch.rules import Rules
-from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.base.rank import Rank
-from rankwatch.streams.rows import Rows, process_key
+from rankwatch.streams.tables.arrays import Flags
+from rankwatch.streams.tables.rows import Rows, process_key
 from rankwatch.units import SECOND, to_ns
 from rankwatch.windows import Sheet, Window, Windows
 

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from rankwatch.lifecycle import Ending
 from rankwatch.rules import Rules
-from rankwatch.streams.arrays import Flags, Ints
 from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.attempt.history import as_they_ended, silent_for_good_ns
 from rankwatch.streams.detect.attempt.inference import with_inferred_calls
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.base.ranks import Ranks
-from rankwatch.streams.rows import BEHIND, EXITED, GOODBYE, OFF
+from rankwatch.streams.tables.arrays import Flags, Ints
+from rankwatch.streams.tables.rows import BEHIND, EXITED, GOODBYE, OFF
 from rankwatch.units import SECOND, to_ns
 
 _MISSED_HEARTBEATS = 4

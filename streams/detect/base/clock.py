@@ -8,8 +8,8 @@ learned. It dates incidents and decides what is announced. It never decides blam
 import msgspec
 import numpy as np
 
-from rankwatch.streams.arrays import Flags, Ints
-from rankwatch.streams.rows import Rows
+from rankwatch.streams.tables.arrays import Flags, Ints
+from rankwatch.streams.tables.rows import Rows
 from rankwatch.units import DATES_FROM_NS, SECOND
 from rankwatch.windows import Window
 

@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 
 from rankwatch.events import LARGEST_NUMBER
-from rankwatch.streams import rows as row
-from rankwatch.streams.arrays import Flags, Ints, ranges
 from rankwatch.streams.detect.base.clock import observe_all
 from rankwatch.streams.detect.base.rank import TAKEN, Rank
-from rankwatch.streams.rows import ROW, Rows
+from rankwatch.streams.tables import rows as row
+from rankwatch.streams.tables.arrays import Flags, Ints, ranges
+from rankwatch.streams.tables.rows import ROW, Rows
 from rankwatch.units import DATES_FROM_NS
 from rankwatch.windows import Mark, Sheet, Sums, Window, unpack_sums, unpack_windows
 

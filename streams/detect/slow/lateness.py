@@ -2,10 +2,10 @@
 
 import msgspec
 
-from rankwatch.streams.arrays import median_high, median_low
 from rankwatch.streams.detect.base.groups import Groups
 from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.step import Role, Step
+from rankwatch.streams.tables.arrays import median_high, median_low
 from rankwatch.windows import Lane
 
 _SLACK = 0.4

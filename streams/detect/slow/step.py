@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch.streams.arrays import Ints, median_high, median_low, ranges, run_starts
 from rankwatch.streams.detect.base.ranks import Ranks
-from rankwatch.streams.rows import NO_RANK, Rows, name_key
+from rankwatch.streams.tables.arrays import Ints, median_high, median_low, ranges, run_starts
+from rankwatch.streams.tables.rows import NO_RANK, Rows, name_key
 
 NO_ROLE = -1
 _IN_A_RING = -1

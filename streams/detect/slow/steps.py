@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from rankwatch.streams.arrays import Flags
 from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.step import Step
-from rankwatch.streams.rows import LANE, MARK, MarkRows, Rows
+from rankwatch.streams.tables.arrays import Flags
+from rankwatch.streams.tables.rows import LANE, MARK, MarkRows, Rows
 from rankwatch.windows import Mark, StepMarks
 
 _MAX_PENDING_MARKS = 500_000

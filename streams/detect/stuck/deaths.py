@@ -10,7 +10,7 @@ from rankwatch.events import UNKNOWN_SIGNAL
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.rank import Rank
 from rankwatch.streams.detect.stuck.wait_graph import WaitGraph
-from rankwatch.streams.rows import CALL_FAILED
+from rankwatch.streams.tables.rows import CALL_FAILED
 from rankwatch.units import SECOND, to_ns
 
 FATAL_SIGNALS = frozenset({"SIGKILL", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", UNKNOWN_SIGNAL})

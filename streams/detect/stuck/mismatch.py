@@ -18,7 +18,7 @@ from rankwatch.streams.detect.base.finding import (
 from rankwatch.streams.detect.base.stacks import line_of
 from rankwatch.streams.detect.stuck.stall import Stall
 from rankwatch.streams.detect.stuck.testimony import is_a_log
-from rankwatch.streams.rows import IN_CALL
+from rankwatch.streams.tables.rows import IN_CALL
 from rankwatch.units import SECOND, counted
 from rankwatch.windows import Signature
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rankwatch.streams.detect.attempt.view import View
 from rankwatch.streams.detect.stuck.wait_graph import WaitGraph
-from rankwatch.streams.rows import IN_CALL, IN_OPAQUE
+from rankwatch.streams.tables.rows import IN_CALL, IN_OPAQUE
 from rankwatch.units import SECOND, to_ns
 
 

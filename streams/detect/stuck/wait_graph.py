@@ -12,7 +12,7 @@ import numpy as np
 
 from rankwatch.incidents import Wait
 from rankwatch.streams.detect.attempt.view import UNOBSERVED, Condition, View
-from rankwatch.streams.rows import name_key
+from rankwatch.streams.tables.rows import name_key
 from rankwatch.windows import OPPOSITE, Lane, OpenCall
 
 _MAX_CALLS_PER_GROUP = 16

@@ -1,4 +1,4 @@
-"""Small tools for numpy, which both stages use."""
+"""Small tools for numpy."""
 
 import numpy as np
 from numpy.typing import NDArray
