@@ -185,7 +185,7 @@ class Windows(msgspec.Struct, tag="windows", omit_defaults=True):
 
 
 class StepMarks(msgspec.Struct, array_like=True, gc=False):
-    """Some ranks' marks of one step, as the tables `MARK` and `LANE` of `streams/tables/rows.py`."""
+    """Some ranks' marks of a step, as the tables `MARK` and `LANE` of `streams/tables/rows.py`."""
 
     index: int
     marks: bytes
