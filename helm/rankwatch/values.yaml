@@ -214,15 +214,21 @@ sidecar:
   existingSecret: ""
 
 daemonSet:
-  # Run one producer on each node, in place of sidecars. It mounts host folders and runs as root, so
+  # Run one producer on each node, in place of sidecars or beside them. It mounts host folders and runs as root, so
   # this namespace needs the privileged Pod Security profile.
   enabled: false
-  # The host folder into which jobs write traces.
+  # The host folder into which jobs write traces. Empty: read none, as beside sidecars.
   traceDir: /var/lib/rankwatch/traces
   # The host folder for its checkpoints. A folder for each prefix is made in it.
   stateDir: /var/lib/rankwatch/state
   # The kubelet's folder of container logs. Empty: read no logs.
   logDir: /var/log/pods
+  # Read hardware errors from /dev/kmsg. Only a privileged container may open that device.
+  kernelLog: false
+  # Read the counters of InfiniBand, RoCE and EFA ports from the host's /sys.
+  ports: false
+  # URLs of this node's exporters. They may use $(HOST_IP). docs/sources/gpu-metrics.md has the GPU Operator's.
+  scrape: []
   # Its own Kafka credentials, which need only write. Empty: kafka.existingSecret.
   existingSecret: ""
   # As in a container.

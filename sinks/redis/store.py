@@ -95,7 +95,7 @@ class RedisStore:
     async def recall(
         self, jobs: Sequence[str], incidents: Sequence[str]
     ) -> tuple[list[list[bytes | None]], list[bytes | None]]:
-        """Each job's `sampled_ns`, `open` and `counted_ns`, and how each incident was last recorded."""
+        """Three fields of each job, and how each incident was last recorded."""
         with service_errors(self._client):
             async with self._client.pipeline(transaction=False) as pipe:
                 for job in jobs:

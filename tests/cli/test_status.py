@@ -122,6 +122,7 @@ def test_repeat_culprits_silences_and_shadowed_alerts_are_shown(settings, status
     other = status("other").stdout
     assert "shadow mode" in other and "Silenced" not in other
     hosts = [{"host": "node-1", "incidents": 2, "jobs": 2, "last_ns": HANG.detected_ns}]
+    hosts[0] |= {"gpu_hours": 0, "incidents_per_gpu_hour": None, "gpus": []}
     assert orjson.loads(status("--hosts", "--json").stdout) == {"v": 1, "hosts": hosts}
     document = orjson.loads(status("--json").stdout)
     assert (document["hosts"], document["silences"][0]["jobs"]) == (hosts, "lla*")

@@ -237,6 +237,23 @@ def test_the_daemonset_needs_the_privileged_profile(apiserver):
         apiserver.create(pod, apiserver.namespace(profile="baseline"))
 
 
+def test_the_daemonset_can_read_only_the_hardware_beside_sidecars(apiserver):
+    urls = ["http://dcgm.gpu-operator.svc:9400/metrics", "http://$(HOST_IP):9100/metrics"]
+    values = {"enabled": True, "traceDir": "", "logDir": "", "kernelLog": True, "ports": True}
+    objects = render({"daemonSet": values | {"scrape": urls}})
+    pod = apiserver.create(pods_of(objects)["tail"], apiserver.namespace(profile="privileged"))
+    [container] = pod["spec"]["containers"]
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
+
+    assert container["args"] == ["tail", "--per-pod", "--state-dir", "/state"]
+    assert container["securityContext"]["privileged"]
+    assert env["RANKWATCH_SCRAPE"].split() == urls
+    assert list(env).index("HOST_IP") < list(env).index("RANKWATCH_SCRAPE")
+    assert env["RANKWATCH_KERNEL_LOG"] == "/dev/kmsg"
+    mounts = {mount["mountPath"]: mount.get("readOnly") for mount in container["volumeMounts"]}
+    assert mounts[env["RANKWATCH_PORTS"].removesuffix("/class/infiniband")]
+
+
 def test_the_program_accepts_the_daemonsets_arguments(trial):
     container = container_of(trial, "tail")
     name, *arguments = container["args"]

@@ -181,5 +181,9 @@ envFrom:
       name: {{ include "rankwatch.fullname" (first .) }}-settings
 resources:
   {{- toYaml (index . 1).resources | nindent 2 }}
+{{- if (index . 1).kernelLog }}
+securityContext: {privileged: true, readOnlyRootFilesystem: true}
+{{- else }}
 {{ include "rankwatch.containerSecurity" . }}
+{{- end }}
 {{- end }}

@@ -15,24 +15,38 @@ spec:
     metadata:
       {{- include "rankwatch.podMetadata" (list . $tail "tail") | nindent 6 }}
     spec:
-      # Root, without capabilities: the logs and the host folders belong to it.
+      # Root, since the logs and the host folders belong to it.
       {{- include "rankwatch.podDefaults" (list . 0) | nindent 6 }}
       {{- include "rankwatch.scheduling" (list . $tail "tail") | trim | nindent 6 }}
       containers:
         - name: rankwatch-tail
-          args: [tail, --per-pod, /traces, {{ if $tail.logDir }}/var/log/pods, {{ end }}--state-dir, /state]
+          args: [tail, --per-pod, {{ if $tail.traceDir }}/traces, {{ end }}{{ if $tail.logDir }}/var/log/pods, {{ end }}--state-dir, /state]
           {{- include "rankwatch.container" (list . $tail .Values.sidecar.image) | nindent 10 }}
           env:
             - name: RANKWATCH_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            {{- with $tail.scrape }}
+            - {name: RANKWATCH_SCRAPE, value: {{ join " " . | quote }}}
+            {{- end }}
+            {{- if $tail.kernelLog }}
+            - {name: RANKWATCH_KERNEL_LOG, value: /dev/kmsg}
+            {{- end }}
+            {{- if $tail.ports }}
+            - {name: RANKWATCH_PORTS, value: /host/sys/class/infiniband}
+            {{- end }}
             {{- $secret := $tail.existingSecret | default .Values.kafka.existingSecret }}
             {{- include "rankwatch.kafkaSecrets" (list . $secret) | trim | nindent 12 }}
             {{- include "rankwatch.signingSecret" . | trim | nindent 12 }}
             {{- with $tail.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           volumeMounts:
+            {{- if $tail.traceDir }}
             - {name: traces, mountPath: /traces, readOnly: true}
+            {{- end }}
+            {{- if $tail.ports }}
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            {{- end }}
             {{- if $tail.logDir }}
             - {name: logs, mountPath: /var/log/pods, readOnly: true}
             {{- end }}
@@ -40,8 +54,14 @@ spec:
             - {name: tmp, mountPath: /tmp}
             {{- with $tail.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
+        {{- with $tail.traceDir }}
         - name: traces
-          hostPath: {path: {{ $tail.traceDir | quote }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $tail.ports }}
+        - name: sys
+          hostPath: {path: /sys, type: Directory}
+        {{- end }}
         {{- with $tail.logDir }}
         - name: logs
           hostPath: {path: {{ quote . }}, type: Directory}

@@ -52,6 +52,7 @@ class _Reading(NamedTuple):
         return self.metric, *self.gpu, *map(self.labels.get, _PARTS)
 
 
+_NAMES = ("uuid", "gpu_uuid", "pci_bus_id", "port")
 _PARTS = ("gpu_i_id", "gpu_partition_id", "nvlink", "device", "port")
 
 
@@ -60,6 +61,7 @@ class Health:
 
     def __init__(self) -> None:
         self.readings = 0
+        """How many have named their GPU or port."""
         self._history = History()
         self._first_ns: dict[tuple[str | None, ...], int] = {}
         self._throttled_ns: dict[tuple[str | None, ...], int] = {}
@@ -72,8 +74,8 @@ class Health:
         sample: Sample | None = sample_after(metric) if metric else None
         if metric is None or sample is None:
             return []
-        self.readings += 1
         reading = _Reading(metric[0], sample.labels, sample.value, sample.ts or ts)
+        self.readings += not sample.labels.keys().isdisjoint(_NAMES)
         if reading.gpu not in self._first_ns:
             keep(self._first_ns, reading.gpu, reading.ts)
         source = hardware.PORTS if metric[0].startswith("node_") else hardware.GPU_HEALTH

@@ -65,6 +65,7 @@ def test_incidents_come_newest_first_and_name_repeat_culprits(on_site):
             rest = await site.json(f"{path}?offset=1")
             assert rest == {"v": 1, "incidents": [msgspec.to_builtins(RESOLVED)], "total": 2}
         culprit = {"host": "node-1", "incidents": 2, "jobs": 1, "last_ns": LATER.detected_ns}
+        culprit |= {"gpu_hours": 0, "incidents_per_gpu_hour": None, "gpus": []}
         assert await site.json("/api/v1/hosts") == {"v": 1, "hosts": [culprit]}
 
     on_site(scenario)

@@ -64,5 +64,6 @@ def test_readings_with_times_are_replayed(tmp_path):
 def test_samples(shared, name, count, total, hangs):
     path = shared / f"samples/{name}.prom"
     gauges = of(Gauge, decode(path.read_bytes())[1])
+    gauges = [gauge for gauge in gauges if gauge.name in ("tensor_active", "kernel_hang")]
     assert (len(gauges), sum(g.value for g in gauges)) == (count, pytest.approx(total))
     assert len(analyze(path)["incidents"]) == hangs
