@@ -161,6 +161,7 @@ class ApiServer(Server):
             f"--secure-port={self.port}",
             "--cert-dir=certs",
             "--token-auth-file=tokens.csv",
+            "--allow-privileged=true",
             "--authorization-mode=RBAC",
             "--service-account-key-file=accounts.key",
             "--service-account-signing-key-file=accounts.key",
