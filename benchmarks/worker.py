@@ -39,7 +39,8 @@ from rankwatch.producers.tailer.roster import HEARTBEAT_NS
 from rankwatch.units import to_ns
 from rankwatch.wire import BATCHES, frames
 
-_WARM_UP_S = 15
+_WARM_UP_S = 30
+"""Before a job's first step span, calls are joined one by one, and the worker falls behind."""
 _KEEPS_UP_S = 5
 """A worker whose last report takes longer had fallen behind, and its time means nothing."""
 _PATIENCE_S = 600
@@ -148,18 +149,23 @@ def _live(cluster: Cluster, make_job: Callable, ranks: int, seconds: int) -> tup
     folder.mkdir()
     (folder / "lines").write_bytes(msgspec.json.Encoder().encode_lines(list(chain(*counted[:256]))))
     producer = KafkaProducer(bootstrap_servers=settings.kafka, batch_size=1 << 19, linger_ms=5)
-    readings, began = [], time.monotonic()
-    with floor_beside(worker.pid, folder) as floor:
-        for number, messages in enumerate(sends, 1):
-            for key, frame in messages:
+    began = time.monotonic()
+
+    def publish(numbers: range) -> None:
+        for number in numbers:
+            for key, frame in sends[number]:
                 producer.send(settings.events_topic, key=key, value=frame)
-            time.sleep(max(began + number * settings.poll_s - time.monotonic(), 0))
-            readings.append(cpu_s(worker.pid))
+            time.sleep(max(began + (number + 1) * settings.poll_s - time.monotonic(), 0))
+
+    publish(range(warm_up * turns))
+    with floor_beside(worker.pid, folder) as floor:
+        before_s = cpu_s(worker.pid)
+        publish(range(warm_up * turns, len(sends)))
+        took_s = cpu_s(worker.pid) - before_s
     producer.close()
     if time.monotonic() - began > len(sends) * settings.poll_s + 1:
         raise WrongResult("the job could not be published at its own pace")
     _await_spans(cluster, spans, _KEEPS_UP_S)
-    took_s = readings[-1] - readings[warm_up * turns - 1]
     watched_s, events = (rounds - warm_up) * turns * settings.poll_s, sum(map(len, counted))
     batches = len(counted) // NODE_RANKS
     pace = f"{batches / watched_s:,.0f} batches and {events / watched_s:,.0f} events a second"

@@ -42,6 +42,8 @@ _PROBE_REQUEST_MS = 4000
 _READ_MS = 4000
 _RECONNECT_S = 11
 """On a slow link, a new connection's first question fails, and only a later one is answered."""
+_BATCH_BYTES = 512 << 10
+"""A partition gets one batch in each round trip, and those of a busy worker take up to a second."""
 _METADATA_AGE_MS = 5000
 """A frozen broker closes no connection, so only fresh metadata shows who has replaced it."""
 
@@ -164,6 +166,7 @@ class KafkaBus:
             consumer_max_fetch_size=FETCH_BYTES,
             producer_acks=-1,
             producer_linger=0.005,
+            producer_max_batch_size=_BATCH_BYTES,
             producer_request_timeout=10,
             stream_recovery_delay=0,
             table_standby_replicas=0,

@@ -1,8 +1,15 @@
 """A job at a tensor-parallel rate of 1,000 calls a second, from its files."""
 
+import msgspec
 import pytest
 
 from lab.dense_job import write_job
+from rankwatch.batches import Batch, Chunk
+from rankwatch.events import Event
+from rankwatch.rules import Rules
+from rankwatch.streams.detect.judge import Judge
+from rankwatch.streams.join.joiner import Joiner
+from rankwatch.streams.join.sheets import merged
 from rankwatch.units import SECOND
 from tests.support.verdicts import analyze
 
@@ -28,3 +35,23 @@ def test_without_one_it_is_quiet_and_whole(tmp_path):
 
     assert (job["state"], job["incidents"], job["uncompared_calls"]) == ("finished", [], 0)
     assert job["spans"] == 8 * (3 * 1000 + 2)
+
+
+@pytest.mark.parametrize("ranks", [8, 16], ids=["single windows", "sheets"])
+def test_on_a_backlog_the_layers_of_the_first_step_are_not_taken_for_steps(tmp_path, ranks):
+    write_job(tmp_path, ranks, 6, 200, START_NS)
+    decode = msgspec.json.Decoder(Event).decode_lines
+    traces = [decode(path.read_bytes()) for path in tmp_path.iterdir()]
+    joiner, judge = Joiner(), Judge(lambda _: Rules())
+    now_ns = START_NS + 7 * SECOND
+
+    for first in range(1, max(map(len, traces)), 100):
+        for trace in traces:
+            chunk = Chunk(trace[0], "file", first - 1, trace[first : first + 100])
+            assert joiner.apply(Batch("dense", trace[0].host, [chunk]), now_ns) == []
+        for message in merged(joiner.flush(now_ns, force=True)):
+            judge.apply(message, now_ns)
+
+    assert judge.tick(now_ns) == []
+    (report,) = judge.reports(now_ns)
+    assert report.status.step_ns == pytest.approx(SECOND, rel=0.1)

@@ -162,7 +162,7 @@ class Attempt(msgspec.Struct, dict=True):
             # Lines without times that were read at once all have the same time.
             if last is None or (mark.end_ns, mark.index) > (last.end_ns, last.index):
                 last = mark
-                self.steps.add(window.meta.rank, mark, now_ns)
+                self.steps.add(window.meta.rank, mark, window.stepless, now_ns)
         rank.mark = last
 
     def update_all(self, sheet: Sheet, rows: Rows, offered: Flags, now_ns: int) -> Flags:
@@ -182,7 +182,8 @@ class Attempt(msgspec.Struct, dict=True):
             for table in sheet.steps:
                 marks = np.frombuffer(table.marks, MARK)
                 new = self.ranks.take_marks(table.index, marks, taken[marks["row"]])
-                self.steps.add_all(table, marks, new, now_ns)
+                stepless = bool((rows["flags"][marks["row"][:1]] & STEPLESS).any())
+                self.steps.add_all(table, marks, new, stepless, now_ns)
         return taken
 
     def advance(self, rules: Rules, now_ns: int, final: bool = False) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.slow.step import Step
 from rankwatch.streams.tables.arrays import Flags
-from rankwatch.streams.tables.rows import LANE, MARK, MarkRows, Rows
+from rankwatch.streams.tables.rows import LANE, MARK, STEPLESS, MarkRows, Rows
 from rankwatch.windows import Mark, StepMarks
 
 _MAX_PENDING_MARKS = 500_000
@@ -22,6 +22,8 @@ class _Pending(msgspec.Struct):
     tables: list[StepMarks] = []
     """Those that came in sheets."""
     ranks: set[int] = set()
+    stepless: bool = False
+    """It is a repeat of calls, and no step span."""
 
     def __post_init__(self) -> None:
         self.ranks.update(self.marks)
@@ -31,26 +33,35 @@ class Steps(msgspec.Struct):
     pending: dict[int, _Pending] = {}
     size: int = 0
 
-    def add(self, rank: int, mark: Mark, now_ns: int) -> None:
-        step = self.pending.get(mark.index)
-        if step is None:
-            step = self.pending[mark.index] = _Pending(now_ns)
+    def add(self, rank: int, mark: Mark, stepless: bool, now_ns: int) -> None:
+        step = self._step(mark.index, rank, stepless, now_ns)
         self.size += rank not in step.ranks
         step.ranks.add(rank)
         step.marks[rank] = mark
 
-    def add_all(self, table: StepMarks, marks: Rows, taken: Flags, now_ns: int) -> None:
+    def add_all(
+        self, table: StepMarks, marks: Rows, taken: Flags, stepless: bool, now_ns: int
+    ) -> None:
         """`marks` are those of the table, and `taken` tells which of them to add."""
         if not taken.all():
             lanes = np.frombuffer(table.lanes, LANE)[taken.repeat(marks["lanes"])]
             marks = marks[taken]
             table = StepMarks(table.index, marks.tobytes(), lanes.tobytes())
         if len(marks):
-            step = self.pending.setdefault(table.index, _Pending(now_ns))
+            step = self._step(table.index, marks["rank"].item(0), stepless, now_ns)
             before = len(step.ranks)
             step.ranks.update(marks["rank"].tolist())
             step.tables.append(table)
             self.size += len(step.ranks) - before
+
+    def _step(self, index: int, rank: int, stepless: bool, now_ns: int) -> _Pending:
+        step = self.pending.get(index)
+        if step is not None and step.stepless and not stepless and rank in step.ranks:
+            self.size -= len(self.pending.pop(index).ranks)  # It only has the same number.
+            step = None
+        if step is None:
+            step = self.pending[index] = _Pending(now_ns, stepless=stepless)
+        return step
 
     @property
     def overfull(self) -> bool:
@@ -68,8 +79,16 @@ class Steps(msgspec.Struct):
                 break
             pending = self.pending.pop(index)
             self.size -= len(pending.ranks)
-            if not ranks.keys().isdisjoint(pending.ranks):
+            if not ranks.keys().isdisjoint(pending.ranks) and not _is_superseded(pending, ranks):
                 yield Step(*_tables(pending, ranks), ranks)
+
+
+def _is_superseded(pending: _Pending, ranks: Ranks) -> bool:
+    """Whether it is a repeat of calls, such as a layer, of ranks that have since shown steps."""
+    if not pending.stepless:
+        return False
+    stepless = ranks.having(STEPLESS)
+    return not stepless.all() and pending.ranks.isdisjoint(ranks.numbers(stepless))
 
 
 def _tables(pending: _Pending, ranks: Ranks) -> tuple[Rows, Rows]:
