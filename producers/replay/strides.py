@@ -13,7 +13,8 @@ from rankwatch.units import SECOND
 
 _SHORTEST_NS, _LONGEST_NS = 4 * SECOND, 32 * SECOND
 _LONGEST_REST_NS = 128 * SECOND
-_PROCESS_EVENTS = 1024
+_PROCESS_EVENTS = 320
+"""A process that writes so many in the shortest stride fills ordinary slices well enough."""
 _STRIDE_EVENTS = 500_000
 _DISORDER_NS = SECOND
 _TS = attrgetter("ts")
