@@ -35,6 +35,7 @@ class Kind(_Word):
     SLOWDOWN = "slowdown"
     IMBALANCE = "imbalance"
     NO_SIGNAL = "no_signal"
+    HARDWARE = "hardware"
 
 
 class Cause(_Word):
@@ -232,6 +233,7 @@ _OUTLOOKS: dict[tuple[Kind, Cause | None], tuple[Domain, bool | None]] = {
     (Kind.CRASH, Cause.CRASH_LOOP): (Domain.UNKNOWN, False),
     (Kind.IMBALANCE, None): (Domain.WORKLOAD, False),
     (Kind.PAUSE, None): (Domain.WORKLOAD, False),
+    (Kind.HARDWARE, None): (Domain.INFRASTRUCTURE, None),
 }
 """The domain, and whether a restart helps. A cause of None stands for all of its kind."""
 

@@ -10,7 +10,7 @@ import msgspec
 
 from rankwatch.batches import Origin, Skips
 from rankwatch.errors import FormatError
-from rankwatch.events import Begin, Exit, Gauge, Meta, Note, Timeout
+from rankwatch.events import Begin, Exit, Fault, Gauge, Meta, Note, Timeout
 from rankwatch.ranks import RankItem
 
 EXCUSED_PHASES = frozenset({"checkpoint", "eval", "compile", "init"})
@@ -252,6 +252,27 @@ def _unpack(decoder: msgspec.msgpack.Decoder[T], packed: bytes) -> T:
         return decoder.decode(packed)
     except (msgspec.DecodeError, ValueError) as error:
         raise FormatError(f"damaged windows in a sheet: {error}") from None
+
+
+class NodeReport(msgspec.Struct, omit_defaults=True):
+    """New facts of one machine."""
+
+    host: str
+    node: str | None = None
+    namespace: str | None = None
+    """If set, they count only for the jobs of that namespace."""
+    faults: list[Fault] = []
+    gauges: list[Gauge] = []
+
+    @property
+    def key(self) -> tuple[str | None, str | None, str]:
+        return self.namespace, self.node, self.host
+
+
+class NodeNews(msgspec.Struct, tag="nodes"):
+    """Sent to each partition of the windows topic, since any may judge a job on those nodes."""
+
+    reports: list[NodeReport]
 
 
 class Pulse(msgspec.Struct, tag="pulse"):

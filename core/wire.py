@@ -20,7 +20,7 @@ from rankwatch.errors import FormatError, TooNewError
 from rankwatch.events import Begin, End, Event, Heartbeat, Off
 from rankwatch.limits import MAX_MESSAGE_BYTES, MAX_NAME_CHARS, MAX_UNPACKED_MESSAGE_BYTES
 from rankwatch.packing import pack
-from rankwatch.windows import Pulse, Sheet, Windows, unpack_windows
+from rankwatch.windows import NodeNews, Pulse, Sheet, Windows, unpack_windows
 
 log = logging.getLogger(__name__)
 
@@ -113,22 +113,24 @@ class _BatchCodec(Codec[Batch]):
 
 
 BATCHES = _BatchCodec("events message", b"E", 2, Batch, MAX_UNPACKED_MESSAGE_BYTES)
-WINDOWS: Codec[Windows | Sheet | Pulse] = Codec(
-    "windows message", b"W", 2, Windows | Sheet | Pulse, MAX_UNPACKED_MESSAGE_BYTES
+WINDOWS: Codec[Windows | Sheet | Pulse | NodeNews] = Codec(
+    "windows message", b"W", 2, Windows | Sheet | Pulse | NodeNews, MAX_UNPACKED_MESSAGE_BYTES
 )
 
 
 @overload
 def frames(message: Batch) -> Iterator[bytes]: ...
 @overload
-def frames(message: Windows | Sheet) -> Iterator[bytes | None]: ...
-def frames(message: Batch | Windows | Sheet) -> Iterator[bytes | None]:
+def frames(message: Windows | Sheet | NodeNews) -> Iterator[bytes | None]: ...
+def frames(message: Batch | Windows | Sheet | NodeNews) -> Iterator[bytes | None]:
     """Encode a message as one frame or, if that is too large for Kafka, as several.
 
     An event that is too large alone is cut short. A window that is too large alone gives None.
     """
     if isinstance(message, Batch):
         return _split(message, _encode_batch, _smaller_batches)
+    if isinstance(message, NodeNews):
+        return _split(message, WINDOWS.encode, lambda _: [])
     return _split(message, WINDOWS.encode, _smaller_windows)
 
 

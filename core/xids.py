@@ -1,5 +1,7 @@
 """What the error codes of NVIDIA's driver mean, and what each can explain."""
 
+import re
+
 from rankwatch.events import Effect, Fault
 
 _RESET, _REBOOT = "reset the GPU", "reboot the node"
@@ -33,9 +35,24 @@ _XIDS: dict[int, tuple[Effect, str, str]] = {
     158: ("stops", "had a fatal timeout", _RESET),
 }
 _UNKNOWN: tuple[Effect, str, str] = ("none", "reported an error", "")
+_NVLINK_5 = range(144, 151)
+_RECOVERY = re.compile(r" to 0x([0-9a-fA-F]{1,8})\b")
 
 
 def xid_fault(ts: int, code: int) -> Fault:
     """As far as the code alone tells. The caller adds which GPU it was."""
     effect, text, remedy = _XIDS.get(code, _UNKNOWN)
     return Fault(ts, f"xid-{code}", "gpu", effect, f"{text} (Xid {code})", remedy)
+
+
+def logged_xid_fault(ts: int, code: int, words: str) -> Fault:
+    """The same for a line of the kernel's log, whose `words` after the code tell more of some."""
+    fault = xid_fault(ts, code)
+    if code in _NVLINK_5:
+        fault.text = f"had an NVLink error (Xid {code})"
+        if re.search(r"(?<![\w-])Fatal\b", words):
+            fault.effect, fault.remedy = "stops", _RESET
+    elif code == 154 and (action := _RECOVERY.search(words)) and int(action[1], 16):
+        fault.effect, fault.text = "stops", "needs a recovery, says its driver (Xid 154)"
+        fault.remedy = _REBOOT if int(action[1], 16) == 2 else _RESET
+    return fault

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rankwatch.batches import Origin
+from rankwatch.hardware import same_host
 from rankwatch.limits import MAX_NAME_CHARS
 from rankwatch.producers.capture.runtime.identity import job_name
 from rankwatch.settings import Settings
@@ -56,7 +57,7 @@ class Identity:
     def is_here(self, host: str) -> bool:
         """Whether `host` is a name of the producer's own machine or pod."""
         names = (socket.gethostname(), self.origin.node, self.origin.pod)
-        return any(name and _same_host(host, name) for name in names)
+        return any(name and same_host(host, name) for name in names)
 
     def job(self, traced: str | None = None, neighbours: str | None = None) -> str:
         """The job of a trace that names `traced`, among traces that all name `neighbours`."""
@@ -85,12 +86,6 @@ def identity_of(settings: Settings, environ: Mapping[str, str]) -> Identity:
 def job_of_pod(pod: str) -> str:
     """The job's name, by the rules with which launchers name their pods."""
     return next((match[1] for rule in _POD_NAMES if (match := rule.fullmatch(pod))), pod)
-
-
-def _same_host(one: str, other: str) -> bool:
-    """NCCL and Slurm leave out the domain that the capture writes."""
-    short, long = sorted((one.lower(), other.lower()), key=len)
-    return long == short or long.startswith(f"{short}.")
 
 
 def _given(value: str | None) -> str | None:

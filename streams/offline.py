@@ -10,6 +10,7 @@ from rankwatch.streams.detect import steady
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.join.sheets import merged
+from rankwatch.windows import Windows
 
 _JOBS_PER_RUNNING = 4
 
@@ -33,7 +34,7 @@ class Offline:
         due = self._joiner.flush(now_ns, force=True)
         for message in (*early, *merged(due)):
             self._judge.apply(message, now_ns)
-        jobs = dict.fromkeys((message.job for message in (*early, *due)), now_ns)
+        jobs = {m.job: now_ns for m in (*early, *due) if isinstance(m, Windows)}
         self._last_ns.update(jobs)
         return [change for job in jobs for change in self._judge.tick_job(job, now_ns)]
 

@@ -17,6 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from rankwatch.batches import Batch
 from rankwatch.cli import config, output
 from rankwatch.errors import RankwatchError
+from rankwatch.hardware import NO_JOB
 from rankwatch.incidents import SEVERITIES, Severity
 from rankwatch.limits import MAX_WORLD
 from rankwatch.producers.replay.replay import Replay
@@ -107,7 +108,8 @@ def judge_with_page(ticks: _Ticks, offline: Offline) -> tuple[list[JobReport], b
     recordings: defaultdict[str, Recording] = defaultdict(Recording)
     for now_ns, batches in ticks:
         wanted = {change.incident.job for change in offline.feed(now_ns, batches)}
-        wanted.update(batch.job for batch in batches if recordings[batch.job].is_due(now_ns))
+        jobs = {batch.job for batch in batches} - {NO_JOB}
+        wanted.update(job for job in jobs if recordings[job].is_due(now_ns))
         for report in offline.reports(now_ns) if wanted else ():
             if report.status.job in wanted:
                 recordings[report.status.job].add(sample(report))

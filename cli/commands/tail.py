@@ -155,7 +155,7 @@ def _follow(
         per_pod=settings.per_pod,
         state_dir=Path(settings.state_dir or default_state_dir(paths, settings)),
     )
-    names = ", ".join(map(str, paths)) or ("exporters" if settings.scrape_urls else "RAS")
+    names = ", ".join(map(str, paths)) or ("RAS" if settings.ras_addresses else "this node")
     log.info("following %s into the topic %s", names, settings.events_topic)
     for path in paths:
         if not path.exists():

@@ -1,6 +1,6 @@
 """The trace formats, one module each."""
 
-from rankwatch.producers.formats import logs, profiles, ras, telemetry
+from rankwatch.producers.formats import logs, node, profiles, ras, telemetry
 from rankwatch.producers.formats.base.format import Reader
 from rankwatch.producers.formats.native import NativeReader
 
@@ -10,5 +10,6 @@ READERS: tuple[type[Reader], ...] = (
     *telemetry.READERS,
     *ras.READERS,
     *logs.READERS,
+    *node.READERS,
 )
 """The first that recognises a file reads it."""

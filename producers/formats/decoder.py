@@ -206,9 +206,21 @@ class Decoder:
             if text is None:
                 (self._out if self._reader else self._junk).skip(line, _TOO_LONG)
             elif self._reader:
-                self._hand_over(self._reader, text, line, count)
+                self._read_block(self._reader, text, line, count)
             else:
                 self._recognise(text, line, count)
+
+    def _read_block(self, reader: Reader, block: bytes, first: int, count: int) -> None:
+        at = 0
+        for index, text in enumerate(block.split(b"\n")[:-1] if reader.provisional else ()):
+            if not reader.owns(text) and (other := _rival(text)):
+                self._hand_over(reader, block[:at], first, index)
+                self._out.skipped, self._out.problems = 0, []
+                self._reader = other(self._out)
+                self._hand_over(self._reader, block[at:], first + index, count - index)
+                return
+            at += len(text) + 1
+        self._hand_over(reader, block, first, count)
 
     def _recognise(self, block: bytes, first: int, count: int) -> None:
         if self._searching and not _marked(block):
@@ -221,7 +233,7 @@ class Decoder:
                         self._out.skipped = self._junk.skipped
                         self._out.problems = self._junk.problems
                     self._reader = reader(self._out)
-                    self._hand_over(self._reader, block[at:], first + index, count - index)
+                    self._read_block(self._reader, block[at:], first + index, count - index)
                     return
             at += len(text) + 1
             if text.strip():
@@ -251,6 +263,11 @@ def _candidates(line: bytes, searching: bool) -> list[type[Reader]]:
     if searching:
         return [r for r in READERS if r.preamble and any(mark in line for mark in r.markers)]
     return [reader for reader in READERS if not reader.binary]
+
+
+def _rival(line: bytes) -> type[Reader] | None:
+    readers = (reader for reader in READERS if not (reader.binary or reader.provisional))
+    return next((reader for reader in readers if reader.recognises(line)), None)
 
 
 def _unknown() -> str:

@@ -1,13 +1,13 @@
-"""The sources that are asked instead of read: GPU exporters, ports and NCCL's RAS."""
+"""The sources that are asked instead of read: exporters, ports, the kernel and NCCL's RAS."""
 
 import os
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 
 from rankwatch.batches import Batch
+from rankwatch.hardware import NO_JOB
 from rankwatch.producers.identity import identity_of
-from rankwatch.producers.node.ports import Ports
+from rankwatch.producers.node.local import start_local_sources
 from rankwatch.producers.ras.poller import Poller
 from rankwatch.producers.scrape.scraper import NodeScraper, Scraper
 from rankwatch.settings import Settings
@@ -26,13 +26,8 @@ class Polled:
         self._stopped = threading.Event()
 
     def start(self) -> None:
-        settings = self._settings
-        if settings.ports:
-            ports = Ports(
-                Path(settings.ports), identity_of(settings, os.environ).origin, self._feed
-            )
-            arguments = settings.scrape_s, self._stopped
-            threading.Thread(target=ports.run, args=arguments, name="ports", daemon=True).start()
+        identity = identity_of(self._settings, os.environ)
+        start_local_sources(self._settings, identity, self._feed, self._stopped)
         self._scraper.start()
         self._ras.start()
 
@@ -43,7 +38,7 @@ class Polled:
 
     def notice(self, batches: Iterable[Batch]) -> None:
         """Learns the job from a tailer's batches."""
-        self._scraper.notice(batches)
+        self._scraper.notice([batch for batch in batches if not batch.job.endswith(NO_JOB)])
 
     def poll(self, goodbye: bool = False) -> list[Batch]:
         batches = self._scraper.poll(goodbye) + self._feed.take()

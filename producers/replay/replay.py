@@ -10,11 +10,13 @@ import msgspec
 from rankwatch.batches import Batch
 from rankwatch.errors import InputError
 from rankwatch.events import Event, Meta
+from rankwatch.hardware import NODE_SOURCES
 from rankwatch.producers.identity import DEFAULT_JOB
 from rankwatch.producers.replay.batcher import Batcher, SourceKey
 from rankwatch.producers.replay.clocks import Clock, Sample, estimate_offsets
 from rankwatch.producers.replay.cursor import Cursor, Run
 from rankwatch.producers.replay.files import Reading, TraceFile, find_files, read_head
+from rankwatch.producers.replay.node_facts import NodeFacts, holds_node_facts
 from rankwatch.producers.replay.strides import Follower, Strides
 from rankwatch.text import printable
 from rankwatch.units import SECOND
@@ -47,6 +49,8 @@ class Replay:
         self._job = job
         self._world_size = world_size
         files = self._read_heads(paths)
+        of_nodes = list(filter(holds_node_facts, files))
+        files = [file for file in map(_without_node_facts, files) if file.samples]
         self.total_bytes = sum(file.size for file in files)
         named = {sample.meta.job for file in files for sample in file.samples if sample.meta.job}
         self._default_job = named.pop() if len(named) == 1 else DEFAULT_JOB
@@ -54,6 +58,15 @@ class Replay:
         self._dumped_ns: dict[str, int] = {}
         """By job, when its dumps are played: all at once, since they show one moment."""
         self._tracks = self._plan(files)
+        samples = [sample for file in files for sample in file.samples] if of_nodes else []
+        ahead = {clock.host: ns for job in self._offsets.values() for clock, ns in job.items()}
+        self._facts = NodeFacts(of_nodes, samples, ahead, self._ignore)
+        if not files:
+            ignored = "".join(f" Ignored {reason}." for reason in self.ignored[:3])
+            raise InputError(
+                f"there is no job to judge: give its traces or its log too. The node facts show: "
+                f"{self._facts.describe()}.{ignored}"
+            )
         smallest, largest = _READ_BYTES
         self._share_bytes = max(smallest, min(largest, _READ_AHEAD_BYTES // len(self._tracks)))
 
@@ -63,6 +76,7 @@ class Replay:
     def slices(self, follower: Follower | None = None) -> Iterator[tuple[int, list[Batch]]]:
         """A `follower` is fed longer slices directly where it can be. Those come here empty."""
         self.read_bytes = 0
+        self._facts.rewind()
         waiting = self._tracks[::-1]
         unopened = Counter(track.source for track in waiting)
         cursors: list[Cursor] = []
@@ -82,13 +96,16 @@ class Replay:
             reached_ns, batches = batcher.close_slice(end_ns, going)
             now_ns = max(now_ns, reached_ns)
             if batches:
-                yield now_ns, batches
-            opens_ns = waiting[-1].start_ns if waiting else None
+                yield now_ns, self._facts.take(end_ns) + batches
+            opens = (waiting[-1].start_ns if waiting else None, self._facts.due_ns)
+            opens_ns = min((ns for ns in opens if ns is not None), default=None)
             while strides and (stride_ns := strides.take(cursors, end_ns, opens_ns)):
                 now_ns = heard_ns = end_ns = stride_ns
                 yield now_ns, []
             due = [cursor.due_ns for cursor in cursors] + [t.start_ns for t in waiting[-1:]]
             end_ns = _next_end(end_ns, min(due, default=end_ns), heard_ns, batcher.watching)
+        if late := self._facts.take_late(now_ns):
+            yield now_ns, late
 
     def _ignore(self, path: Path, reason: str) -> None:
         self.ignored.append(printable(f"{path}: {reason}"))
@@ -166,6 +183,8 @@ class Replay:
             meta, run = file.meta, self._run(file.meta, file)
             counted = 0
             for segment in segments:
+                if segment.meta.source in NODE_SOURCES:
+                    continue
                 if segment.meta is not meta:
                     meta, run = segment.meta, self._run(segment.meta, file)
                 self.read_bytes += reading.position - counted
@@ -176,6 +195,10 @@ class Replay:
             batcher.note_skips(run, reading)
             if reading.failure:
                 self._ignore(file.path, f"read only in part: {reading.failure}")
+
+
+def _without_node_facts(file: TraceFile) -> TraceFile:
+    return file._replace(samples=[s for s in file.samples if s.meta.source not in NODE_SOURCES])
 
 
 def _next_end(end_ns: int, due_ns: int, heard_ns: int, watching: bool) -> int:

@@ -2,6 +2,7 @@
 
 from rankwatch.batches import UNKNOWN_HOST, Origin
 from rankwatch.events import Meta
+from rankwatch.hardware import NODE_SOURCES
 from rankwatch.producers.formats.base.bounded import keep
 from rankwatch.producers.identity import Identity
 
@@ -19,7 +20,7 @@ class Locality:
         """The jobs whose traces name different hosts for different ranks."""
 
     def notice(self, meta: Meta) -> None:
-        if meta.host is None:
+        if meta.host is None or meta.source in NODE_SOURCES:
             return
         if self._identity.is_here(meta.host):
             self._sources_here.add(meta.source)
@@ -46,6 +47,8 @@ class Locality:
     def origin(self, meta: Meta, host: str) -> Origin:
         """The tailer's node and pod, if the process on `host` runs there."""
         identity = self._identity
+        if meta.source in NODE_SOURCES:  # A kernel knows its machine's true name.
+            return identity.origin if identity.is_here(host) else identity.elsewhere
         if identity.all_files_are_local or identity.is_here(host):
             return identity.origin
         # A container has a host name of its own, so a name that the user gave covers a strange

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rankwatch.batches import Batch, Skips
 from rankwatch.events import Meta
+from rankwatch.hardware import NO_JOB, NODE_SOURCES
 from rankwatch.limits import MAX_PROCESSES_PER_HOST
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer.locality import Locality
@@ -58,9 +59,13 @@ class Roster:
             return None
         self.notice(meta)
         only = next(iter(self._named_jobs)) if len(self._named_jobs) == 1 else None
+        job = self._identity.job(meta.job, only)
+        if meta.source in NODE_SOURCES:  # What a pod writes speaks only for its own namespace.
+            of_a_pod = self._identity.all_files_are_local
+            job = f"{self._identity.origin.namespace}/{NO_JOB}" if of_a_pod else NO_JOB
         process = self.processes[meta.process] = Writer(
             meta,
-            self._identity.job(meta.job, only),
+            job,
             self._locality.host(meta),
             now_ns,
             self.sent_before(_next_id_key(meta)),
@@ -133,6 +138,8 @@ def _next_id_key(meta: Meta) -> str:
 
 
 def _is_live(process: Writer, now_ns: int) -> bool:
+    if process.meta.source in NODE_SOURCES:
+        return False  # Node facts need no heartbeat.
     return not process.dismissed and (not process.ending or now_ns - process.active_ns <= ENDED_NS)
 
 

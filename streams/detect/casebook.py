@@ -12,6 +12,8 @@ from rankwatch.limits import MAX_INCIDENTS
 from rankwatch.streams.detect.attempt.view import Condition, View
 from rankwatch.streams.detect.base.finding import PAUSE, SILENCE, STALL, Finding
 from rankwatch.streams.detect.base.stacks import group_stacks
+from rankwatch.streams.detect.causes.inquiry import Inquiry
+from rankwatch.streams.detect.causes.seats import Machines
 from rankwatch.streams.tables.rows import EXITED, GOODBYE
 from rankwatch.units import SECOND, to_ns
 
@@ -35,6 +37,12 @@ class Case(msgspec.Struct):
     place: str | None = None
     domains: list[str] = []
     """Those under which it has been announced."""
+    inquiry: Inquiry = msgspec.field(default_factory=Inquiry)
+
+    @property
+    def shown(self) -> Incident:
+        """`incident` is what the traces give. This has its hardware cause too."""
+        return self.inquiry.found.over(self.incident) if self.inquiry.found else self.incident
 
     def has_moved_on(self, view: View) -> bool:
         """Whether the stalled ranks were seen to go on. Losing sight of them is no recovery."""
@@ -66,7 +74,7 @@ class Casebook(msgspec.Struct):
     @property
     def incidents(self) -> list[Incident]:
         cases = [*self.closed, *self.open.values()]
-        return sorted((case.incident for case in cases), key=lambda i: i.detected_ns)
+        return sorted((case.shown for case in cases), key=lambda i: i.detected_ns)
 
     def report(self, finding: Finding, source: str, view: View, attempt: int) -> None:
         """Open an incident for a finding, or bring the one in its key up to date."""
@@ -93,6 +101,15 @@ class Casebook(msgspec.Struct):
             self.pending.append(("escalate", case))
         elif _gist(after) != _gist(before) and after.kind != Kind.PAUSE:
             self.pending.append(("update", case))
+
+    def explain(self, case: Case, machines: Machines, view: View, current: bool) -> None:
+        """Look for the cause of an open incident among the node facts."""
+        known = case.inquiry.found
+        case.inquiry.pursue(case.incident, machines, view, current)
+        if case.inquiry.found != known:
+            before, after = known.over(case.incident) if known else case.incident, case.shown
+            if (_gist(before), _codes(before)) != (_gist(after), _codes(after)):
+                self.pending.append(("update", case))
 
     def _carry_over(self, finding: Finding, view: View) -> Case | None:
         """A pause goes on as the hang that it proves to be, and a vanished job as its crash."""
@@ -162,10 +179,11 @@ class Casebook(msgspec.Struct):
             case.revision += 1
             case.announced |= is_news and case.incident.is_open and case.incident.severity != "info"
             event = event if case.incident.is_open else "resolve"
-            earlier = [domain for domain in case.domains if domain != case.incident.domain]
-            changes.append(Change(event, case.incident, case.revision, case.announced, earlier))
+            shown = case.shown
+            earlier = [domain for domain in case.domains if domain != shown.domain]
+            changes.append(Change(event, shown, case.revision, case.announced, earlier))
             if case.announced:
-                case.domains = [*earlier, case.incident.domain]
+                case.domains = [*earlier, shown.domain]
         return changes
 
     def _new(self, finding: Finding, now_ns: int, attempt: int) -> Incident:
@@ -207,7 +225,10 @@ class Casebook(msgspec.Struct):
             chain=finding.chain,
             stacks=_stacks(finding, view) or case.incident.stacks,
             pods=sorted({rank.origin.pod for rank in at_fault if rank.origin.pod}),
-            devices=sorted({rank.device for rank in at_fault if rank.device is not None}),
+            devices=sorted(
+                {*finding.devices, *(r.device for r in at_fault if r.device is not None)}
+            ),
+            hardware=finding.hardware,
             namespace=next((origin.namespace for origin in origins), None),
         )
         case.source, case.place = source, finding.place
@@ -226,6 +247,10 @@ def _stacks(finding: Finding, view: View) -> list[Stack]:
 def _gist(incident: Incident) -> tuple[object, ...]:
     """A change in this is worth telling."""
     return incident.kind, incident.culprits, incident.hosts, incident.domain
+
+
+def _codes(incident: Incident) -> set[str]:
+    return {each.code for each in incident.hardware}
 
 
 def _supersedes(finding: Finding, incident: Incident, same_source: bool, view: View) -> bool:

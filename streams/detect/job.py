@@ -26,8 +26,10 @@ from rankwatch.streams.detect.attempt.attempt import Attempt
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
 from rankwatch.streams.detect.attempt.restarts import Attempts
 from rankwatch.streams.detect.attempt.view import GONE, Condition, View
-from rankwatch.streams.detect.base.finding import PAUSE, SILENCE, STALL, Finding
+from rankwatch.streams.detect.base.finding import HARDWARE, PAUSE, SILENCE, STALL, Finding
 from rankwatch.streams.detect.casebook import Case, Casebook
+from rankwatch.streams.detect.causes.inquiry import find_survived, recent_faults
+from rankwatch.streams.detect.causes.seats import Machines
 from rankwatch.streams.detect.diagnosis import diagnose_stall
 from rankwatch.streams.detect.sources import Sources
 from rankwatch.streams.detect.stuck.crash_loop import find_crash_loop
@@ -66,6 +68,8 @@ class Job(msgspec.Struct):
     """How many of the last ticks in a row have."""
     namesake_of: str | None = None
     """The name in its traces, if another live job had that name already."""
+    heeds_nodes: bool = False
+    """Node facts that are already known may change its verdict as time passes."""
 
     @property
     def name(self) -> str:
@@ -110,7 +114,12 @@ class Job(msgspec.Struct):
             yield from (source.attempt, *source.unjudged)
 
     def tick(
-        self, now_ns: int, rules: Rules, health: PipelineHealth | None, final: bool
+        self,
+        now_ns: int,
+        rules: Rules,
+        health: PipelineHealth | None,
+        final: bool,
+        machines: Machines,
     ) -> tuple[list[Change], list[Exception]]:
         """Judge the job. Returns its changes, and what detectors raised.
 
@@ -120,7 +129,7 @@ class Job(msgspec.Struct):
         if self.sources.only_pods:
             self.state = (State.STARTING if self.sources.pods else State.STOPPED).value
             return [], []
-        errors = self._follow_restarts(rules, now_ns, health)
+        errors = self._follow_restarts(rules, now_ns, health, machines)
         views = self.sources.advance(rules, now_ns, health, final)
         diagnoses = self.sources.diagnose(views)
         main, view = next(iter(views.items()))
@@ -137,6 +146,10 @@ class Job(msgspec.Struct):
         self.holds_verdict = Kind.CRASH in diagnoses[main].undecided
         if view.ending in (None, Ending.FAILED):
             self._report(None, main, view)
+        try:
+            self._ask_nodes(machines, views, found)
+        except Exception as error:  # The traces' own verdicts must still go out.
+            errors.append(error)
 
         ending = None if self.holds_verdict or view.may_be_a_producer_restart() else view.ending
         if not errors:
@@ -177,8 +190,22 @@ class Job(msgspec.Struct):
         self.catching_up = self.holds_verdict = False
         return self.cases.changes(is_news=False)
 
+    def _ask_nodes(self, machines: Machines, views: dict[str, View], found: set[str]) -> None:
+        """Explain the open incidents, and note the faults that explain none. Adds to `found`."""
+        for key, case in self.cases.open.items():
+            if key != HARDWARE and case.source in views:
+                current = key in found or case.incident.attempt == self.attempt
+                self.cases.explain(case, machines, views[case.source], current)
+        main, view = next(iter(views.items()))
+        hits = recent_faults(machines, view)
+        self.heeds_nodes = bool(hits or (machines.nodes and self.cases.open))
+        may_note = HARDWARE in self.cases.open or (STALL not in self.cases.open and not self.ended)
+        if hits and may_note and (finding := find_survived(hits, self.cases.incidents, view)):
+            self.cases.report(finding, main, view, self.attempt)
+            found.add(HARDWARE)
+
     def _follow_restarts(
-        self, rules: Rules, now_ns: int, health: PipelineHealth | None
+        self, rules: Rules, now_ns: int, health: PipelineHealth | None, machines: Machines
     ) -> list[Exception]:
         """Judge an attempt that a new one has replaced, one last time."""
         main, errors = self.main, []
@@ -193,6 +220,8 @@ class Job(msgspec.Struct):
                 errors += diagnosis.errors
                 for finding in diagnosis.findings:
                     self._report(finding, self.sources.main, view)
+                if diagnosis.findings and (case := self.cases.open.get(STALL)):
+                    self.cases.explain(case, machines, view, current=True)
             self._resolve_all(Turn.RELAUNCHED, now_ns - view.lag_ns)
             self.sources.forget_failures()
             self.attempt, self.ended = self.attempt + 1, False
@@ -315,9 +344,8 @@ class Job(msgspec.Struct):
         if ending is None and view.seen[Condition.LEAVING]:
             # Part of the job was stopped, and the rest stands still until its turn comes.
             stands_still = view.longest_quiet_ns >= to_ns(view.rules.stall_min_s)
-            ending = (
-                Ending.CANCELLED if stands_still and not self.cases.open.keys() - {PAUSE} else None
-            )
+            faults = self.cases.open.keys() - {PAUSE, HARDWARE}
+            ending = Ending.CANCELLED if stands_still and not faults else None
         if view.attempt.stalled and view.over_for_ns is not None:
             # Its incident may be resolved by now, since it was over before we read of it.
             courses = [course_of(incident, self.attempt) for incident in self.cases.incidents]

@@ -2,26 +2,29 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import compress, islice
 
 import numpy as np
 
 from rankwatch.incidents import Change
-from rankwatch.lifecycle import State
+from rankwatch.lifecycle import ENDED_STATES, State
 from rankwatch.limits import MAX_JOBS, MAX_NAMESAKES, MAX_UNPACKED_SNAPSHOT_BYTES
 from rankwatch.rules import Rules
 from rankwatch.status import JobReport
 from rankwatch.streams.detect.attempt.pipeline_health import PipelineHealth
+from rankwatch.streams.detect.base.ranks import Ranks
 from rankwatch.streams.detect.casebook import Casebook
+from rankwatch.streams.detect.causes.nodes import Nodes
+from rankwatch.streams.detect.causes.seats import Machines
 from rankwatch.streams.detect.job import Job
 from rankwatch.streams.detect.namesakes import Namesakes
 from rankwatch.streams.detect.report import report
 from rankwatch.streams.detect.sources import Sources
 from rankwatch.streams.tables.rows import ROW
 from rankwatch.units import SECOND, to_ns
-from rankwatch.windows import Pulse, Sheet, Windows, unpack_windows
+from rankwatch.windows import NodeNews, Pulse, Sheet, Windows, unpack_windows
 from rankwatch.wire import Codec
 
 log = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ class Judge:
         """How often judging a job has failed. A replay raises the error instead."""
         self._rules_for = rules_for
         self._jobs = _SNAPSHOTS.decode(snapshot) if snapshot else {}
+        self._nodes = Nodes(snapshot)
         self._namesakes: dict[str, Namesakes] = {}
         """The jobs again, by the name in their traces."""
         for job in self._jobs.values():
@@ -79,11 +83,14 @@ class Judge:
     def ranks(self) -> int:
         return sum(map(_size, self._jobs.values()))
 
-    def apply(self, message: Windows | Sheet | Pulse, now_ns: int) -> None:
+    def apply(self, message: Windows | Sheet | Pulse | NodeNews, now_ns: int) -> None:
         """Raises OverflowError for a message of a job that there is no room for."""
         if isinstance(message, Pulse):
             if self._health:
                 self._health.hear(message, now_ns)
+            return
+        if isinstance(message, NodeNews):
+            self._nodes.apply(message, now_ns)
             return
         rules = self._rules_for(message.job)
         if isinstance(message, Sheet):
@@ -123,6 +130,7 @@ class Judge:
         """Judge every job that is due."""
         if self._health:
             self._health.tick(now_ns, caught_up)
+        self._nodes.sweep(now_ns)
         changes = []
         for name, namesakes in list(self._namesakes.items()):
             judged_ns, pause_ns = self._judged.get(name, (0, 0))
@@ -187,12 +195,13 @@ class Judge:
             for job in self._jobs.values():
                 for attempt in job.attempts():
                     stack.enter_context(attempt.as_stored())
-            return _SNAPSHOTS.encode(self._jobs)
+            return _SNAPSHOTS.encode(self._jobs) + self._nodes.trailer(self._health is None)
 
     def _judge(self, job: Job, now_ns: int, rules: Rules, final: bool) -> list[Change]:
         """An error resolves no incident, and does not stop the alerts of other jobs."""
+        machines = Machines(self._nodes, job.traced_name, lambda: self._ranks_beside(job))
         try:
-            changes, errors = job.tick(now_ns, rules, self._health, final)
+            changes, errors = job.tick(now_ns, rules, self._health, final, machines)
         except Exception as error:
             changes, errors = [], [error]
             if job.state not in (State.HUNG, State.FAILED):
@@ -207,6 +216,11 @@ class Judge:
         job.errors += len(errors)
         self.errors += len(errors)
         return changes
+
+    def _ranks_beside(self, job: Job) -> Iterator[Ranks]:
+        for other in self._jobs.values():
+            if other is not job and other.state not in ENDED_STATES:
+                yield from (source.attempt.ranks for source in other.sources.by_name.values())
 
     def _named(self, name: str) -> Namesakes:
         if name not in self._namesakes:

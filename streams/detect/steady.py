@@ -25,6 +25,7 @@ def harmless_gap_ns(job: Job, rules: Rules) -> int:
     unsteady = (
         not pace.started
         or job.holds_verdict
+        or job.heeds_nodes
         or attempt.gaps
         or attempt.unranked
         or attempt.groups.disputed

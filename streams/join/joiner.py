@@ -12,10 +12,11 @@ from rankwatch.limits import (
 )
 from rankwatch.streams.join.followed import Followed
 from rankwatch.streams.join.group_budget import GroupBudget
+from rankwatch.streams.join.nodes import NodeRelay
 from rankwatch.streams.join.state import ProcessState
 from rankwatch.streams.join.window import take_window
 from rankwatch.units import SECOND
-from rankwatch.windows import Windows
+from rankwatch.windows import NodeNews, Windows
 from rankwatch.wire import Codec
 
 _WINDOW_NS = SECOND * 3 // 4
@@ -49,13 +50,19 @@ class Joiner:
         self._unsent: dict[tuple[str, str], _Host] = {}
         self._swept_ns: int | None = None
         self._held_back: set[str] = set()
+        self._nodes = NodeRelay()
         self._recount_groups()
 
-    def apply(self, batch: Batch, now_ns: int) -> list[Windows]:
+    def apply(self, batch: Batch, now_ns: int) -> list[Windows | NodeNews]:
         """Take in a batch. Returns windows only where a backlog makes them due early.
 
         Raises OverflowError for a batch that would pass a limit on hosts or processes.
         """
+        of_a_job = self._nodes.sift(batch)
+        early = self._join(of_a_job, now_ns) if of_a_job else []
+        return [*self._nodes.take(), *early] if self._nodes.is_full else [*early]
+
+    def _join(self, batch: Batch, now_ns: int) -> list[Windows]:
         key = (batch.job, batch.host)
         host = self._hosts.get(key)
         if host is None:
@@ -80,7 +87,7 @@ class Joiner:
             full |= len(followed.process.marker.unsent) >= _MARKS_PER_WINDOW
         return self._emit(key, now_ns) if full else []
 
-    def flush(self, now_ns: int, force: bool = False) -> list[Windows]:
+    def flush(self, now_ns: int, force: bool = False) -> list[Windows | NodeNews]:
         """The windows that are due: about one message a second for each host with news."""
         self._repeat_held_back()
         due = [
@@ -95,7 +102,7 @@ class Joiner:
             self._swept_ns = now_ns
             self._forget(now_ns)
             self._recount_groups()
-        return messages
+        return [*self._nodes.take(), *messages]
 
     def fall_behind(self, now_ns: int) -> None:
         """The worker is behind, so silent processes may be alive: forget none for a minute."""

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 
 from rankwatch.packing import pack
 from rankwatch.streams.tables.rows import MarkRows, packed, row_of
-from rankwatch.windows import GroupCalls, Lane, Sheet, Signature, StepMarks, Window, Windows
+from rankwatch.windows import (
+    GroupCalls,
+    Lane,
+    NodeNews,
+    Sheet,
+    Signature,
+    StepMarks,
+    Window,
+    Windows,
+)
 
 FEWEST_WINDOWS = 16
 """The detect stage reads fewer faster one by one."""
@@ -14,11 +23,13 @@ _MOST_BYTES = 3 << 19
 """Of packed windows. With their rows, they compress to well under Kafka's limit."""
 
 
-def merged(messages: list[Windows]) -> Iterator[Windows | Sheet]:
+def merged(messages: Iterable[Windows | NodeNews]) -> Iterator[Windows | Sheet | NodeNews]:
     """The same news in fewer messages. No process may have two windows among them."""
     by_job: defaultdict[str, list[Windows]] = defaultdict(list)
     for message in messages:
-        if message.windows and not message.skips and all(map(_fits_a_row, message.windows)):
+        if isinstance(message, NodeNews):
+            yield message
+        elif message.windows and not message.skips and all(map(_fits_a_row, message.windows)):
             by_job[message.job].append(message)
         else:
             yield message

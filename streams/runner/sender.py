@@ -5,10 +5,11 @@ import time
 from collections import deque
 
 from rankwatch.errors import ServiceError
+from rankwatch.hardware import NO_JOB
 from rankwatch.streams.join.sheets import merged
 from rankwatch.streams.runner.bus import Bus, Outgoing, TooLargeError
 from rankwatch.streams.runner.health import Monitor
-from rankwatch.windows import Pulse, Windows
+from rankwatch.windows import NodeNews, Pulse, Windows
 from rankwatch.wire import WINDOWS, frames
 
 _FULL_BYTES = 16 << 20
@@ -35,8 +36,14 @@ class WindowSender:
     def full(self) -> bool:
         return self._bytes >= _FULL_BYTES
 
-    def put(self, messages: list[Windows]) -> None:
+    def put(self, messages: list[Windows | NodeNews]) -> None:
         for message in merged(messages):
+            if isinstance(message, NodeNews):
+                news = WINDOWS.encode(message)
+                for partition in range(self._bus.detect_partitions):
+                    # Its key keeps it from being dropped like a delayed pulse.
+                    self._append(Outgoing(news, key=NO_JOB.encode(), partition=partition))
+                continue
             for frame in frames(message):
                 if frame is None:
                     self._drop(f"a window of job {message.job} is too large for one message")

@@ -19,7 +19,7 @@ from rankwatch.streams.runner.partition import Context, Partition
 from rankwatch.streams.runner.sender import WindowSender
 from rankwatch.streams.runner.slow_lane import Cursors, cursors_in, tenant_of, with_cursors
 from rankwatch.text import printable
-from rankwatch.windows import Windows
+from rankwatch.windows import NodeNews, Windows
 from rankwatch.wire import BATCHES, WINDOWS
 
 _RETRY_S = 1
@@ -151,7 +151,7 @@ class JoinPartition(Partition):
                 self._in_last_pulse = True
         return self._in_last_pulse
 
-    def _windows(self, force: bool = False) -> list[Windows]:
+    def _windows(self, force: bool = False) -> list[Windows | NodeNews]:
         now_ns = time.time_ns()
         if not self.caught_up:
             self._joiner.fall_behind(now_ns)

@@ -70,8 +70,15 @@ class Reader(ABC):
     signature: ClassVar[re.Pattern[bytes] | None] = None
     """Shows a JSON document, near its start. The reader gets all of it as UTF-8, not as lines."""
 
+    provisional: ClassVar[bool] = False
+    """Other files quote its lines. So it gives way to any format in a line that it does not own."""
+
     def __init__(self, out: Output) -> None:
         self._out = out
+
+    @staticmethod
+    def owns(line: bytes) -> bool:
+        return True
 
     @staticmethod
     @abstractmethod

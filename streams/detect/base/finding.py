@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from rankwatch.batches import UNKNOWN_HOST
-from rankwatch.incidents import Severity, Wait
+from rankwatch.incidents import HardwareEvidence, Severity, Wait
 from rankwatch.known_errors import KnownError
 from rankwatch.lifecycle import PRECEDENCE, Cause, Domain, Kind, outlook
 from rankwatch.ranks import name_ranks
@@ -14,6 +14,7 @@ from rankwatch.streams.detect.base.rank import Rank
 STALL = "stall"
 """The key of hangs, deadlocks, mismatches and crashes, which are often stages of one fault."""
 PAUSE = Kind.PAUSE.value
+HARDWARE = Kind.HARDWARE.value
 SILENCE = "signal"
 """The key of `no_signal`."""
 
@@ -42,6 +43,10 @@ class Finding:
     """Gives the same hang with only these of its culprits."""
     key: str = ""
     """A job's findings with one key are one fault. By default it follows from the kind."""
+
+    hardware: list[HardwareEvidence] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    """Besides those of the culprits."""
 
     error: KnownError | None = None
     """The error that explains it."""

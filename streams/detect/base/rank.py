@@ -7,6 +7,7 @@ import msgspec
 
 from rankwatch.batches import UNKNOWN_HOST, Origin
 from rankwatch.events import UNKNOWN_SIGNAL, Begin
+from rankwatch.hardware import pci_key, uuid_key
 from rankwatch.log_notes import HOST
 from rankwatch.streams.detect.base.clock import HostClock
 from rankwatch.windows import EXCUSED_PHASES, Mark, Window
@@ -52,6 +53,16 @@ class Rank(msgspec.Struct, gc=False):
         meta = self.window.meta
         index = None if meta.device is None else str(meta.device)
         return self.note("gpu") or meta.gpu_uuid or meta.pci or index
+
+    @property
+    def gpu(self) -> tuple[str | None, str | None]:
+        """Its GPU's UUID and PCI address, in the spelling by which they are compared."""
+        meta, used = self.window.meta, self.note("gpu")
+        stated = uuid_key(meta.gpu_uuid), pci_key(meta.pci)
+        if used is None or used == str(meta.device):
+            return stated
+        noted = uuid_key(used), pci_key(used)
+        return stated if any(key and key in stated for key in noted) else noted
 
     @property
     def calls_done(self) -> int:

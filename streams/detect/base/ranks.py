@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from rankwatch.events import LARGEST_NUMBER
+from rankwatch.hardware import host_key
 from rankwatch.streams.detect.base.clock import observe_all
 from rankwatch.streams.detect.base.rank import TAKEN, Rank
 from rankwatch.streams.tables import rows as row
@@ -220,6 +221,26 @@ class Ranks(Mapping[int, Rank]):
         self._update_arrays()
         return self._nodes[node]
 
+    @property
+    def node_count(self) -> int:
+        self._update_arrays()
+        return len(self._nodes)
+
+    @property
+    def by_place(self) -> dict[str, list[int]]:
+        """Their numbers by each short name of their machine, and by their GPU's UUID."""
+        self._update_arrays()
+        return self._places
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for number, rank in self._ranks.items():
+            names = host_key(rank.node), host_key(rank.window.meta.host or rank.node), rank.gpu[0]
+            for name in filter(None, set(names)):
+                places.setdefault(name, []).append(number)
+        return places
+
     @cached_property
     def _nodes(self) -> Counter[str]:
         return Counter(rank.node for rank in self._ranks.values())
@@ -300,6 +321,7 @@ class Ranks(Mapping[int, Rank]):
             self._pace[self._slots[number]] = excess, rank.usual_own_ns, rank.recent_own_ns
         if self._added:
             vars(self).pop("_nodes", None)
+            vars(self).pop("_places", None)
         self._changed, self._added = set(), set()
 
 

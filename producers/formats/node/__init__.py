@@ -1,0 +1,7 @@
+"""Files of node facts, which belong to no job."""
+
+from rankwatch.producers.formats.base.format import Reader
+from rankwatch.producers.formats.node.kernel_log import KernelLogReader
+from rankwatch.producers.formats.node.shared import SharedFactsReader
+
+READERS: tuple[type[Reader], ...] = (SharedFactsReader, KernelLogReader)

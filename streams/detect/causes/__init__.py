@@ -1,0 +1,1 @@
+"""Joins node facts to jobs, and names the hardware cause of an incident."""
