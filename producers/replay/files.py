@@ -12,6 +12,7 @@ import msgspec
 
 from rankwatch.errors import InputError
 from rankwatch.events import Begin, End, Event, Group, Meta
+from rankwatch.hardware import NODE_SOURCES
 from rankwatch.producers.formats.base.gunzip import GZIP_MAGIC
 from rankwatch.producers.formats.decoder import Decoder, Segment
 from rankwatch.producers.replay.clocks import SAMPLES, Sample
@@ -166,7 +167,7 @@ def read_head(path: Path, size: int) -> TraceFile:
         raise InputError(reading.failure or _nothing_usable(reading.decoder, path))
     for process, sample in samples.items():
         sample.start_ns = _start_ns(sample.meta, openings[process])
-    process, first = next(iter(samples.items()))
+    process, first = min(samples.items(), key=lambda item: item[1].meta.source in NODE_SOURCES)
     opening = openings[process]
     digest = hashlib.blake2b(msgspec.msgpack.encode((first.meta, opening)), digest_size=12)
     order_ns = median_low([event.ts for event in opening] or [first.meta.ts])

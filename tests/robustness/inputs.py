@@ -7,6 +7,7 @@ import re
 import orjson
 
 from tests.producers.formats.logs import test_torch, test_wrapping
+from tests.producers.formats.node import test_kernel_log
 from tests.producers.formats.profiles import test_rocprofv3_kernels as rocprof
 from tests.producers.formats.profiles import test_torch_profiler as profiler
 from tests.producers.formats.telemetry.test_line_formats import FILES as TELEMETRY
@@ -68,6 +69,9 @@ INPUTS = {
     "ras-text": ras.sample("rank2-killed.txt") + ras.sample("rank1-behind.txt"),
     "ras-json": ras.sample("rank1-behind.json") + ras.sample("rank2-killed.json"),
     **TELEMETRY,
+    "kernel-log": test_kernel_log.SAMPLE,
+    "node-facts": b'{"node_fact":{"ev":"fault","ts":5,"code":"xid-79","part":"gpu",'
+    b'"effect":"stops","text":"fell","pci":"0:5d:0"},"source":"kernel-log","host":"n1"}\n',
     "inspector-verbose": inspector(0, 50, 20, verbose=True) + inspector(1, 90, 5, p2p=_P2P),
 }
 

@@ -48,7 +48,8 @@ class KernelLogReader(LineReader):
 
     @staticmethod
     def owns(line: bytes) -> bool:
-        return stamps.is_syslog(plain(line).strip())
+        of_a_job = any(marker in line for marker in LineReader.markers)
+        return not of_a_job and stamps.is_syslog(plain(line).strip())
 
     def finish(self) -> None:
         if not (self._metas or self._out.skipped):
@@ -68,7 +69,7 @@ class KernelLogReader(LineReader):
                 raise ValueError(f"{fault.code}: {_UNPLACED}")
             return
         if line.host not in self._metas:
-            proc = digest(line.host, self._out.path.name)
+            proc = digest(line.host, str(self._out.path))  # Hosts may log alike.
             meta = Meta(ts, TRACE_VERSION, proc=proc, host=line.host, source=KERNEL_LOG)
             keep(self._metas, line.host, meta)
         self._out.emit(self._metas[line.host], [fault])
