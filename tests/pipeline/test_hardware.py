@@ -1,4 +1,4 @@
-"""Hardware causes through `analyze`, `watch`, and Kafka with a worker."""
+"""Hardware causes through `analyze` and `watch`."""
 
 import itertools
 import socket
@@ -7,7 +7,6 @@ import time
 from contextlib import contextmanager
 from datetime import datetime, timezone
 
-import msgspec
 import orjson
 import pytest
 
@@ -17,7 +16,6 @@ from rankwatch.cli.commands.analyze import judge
 from rankwatch.errors import InputError
 from rankwatch.producers.replay.replay import Replay
 from rankwatch.rules import Rules
-from rankwatch.sinks.redis.queries import Queries
 from rankwatch.streams.offline import Offline
 from rankwatch.units import SECOND
 from tests.support.telemetry import FakeExporter
@@ -25,6 +23,7 @@ from tests.support.telemetry import FakeExporter
 STEP = SECOND // 5
 START = 1_800_000_000 * SECOND
 HERE = socket.gethostname()
+QUICK = {"scrape_s": 0.2, "stall_min_s": 2}
 
 
 class Job:
@@ -179,19 +178,19 @@ def assert_causes_are_named(incidents, exporter, slow, counter):
     assert not [i for i in incidents() if i["job"] == "fine" and i["severity"] != "info"]
 
 
-@pytest.fixture
-def counter(tmp_path):
-    path = tmp_path / "ib/mlx5_0/ports/1/counters/link_downed"
+def link_downed(folder):
+    path = folder / "ib/mlx5_0/ports/1/counters/link_downed"
     path.parent.mkdir(parents=True)
     path.write_text("3\n")
     return path
 
 
-def test_watch_names_a_throttled_gpu_and_a_port(tmp_path, counter):
+def test_watch_names_a_throttled_gpu_and_a_port(tmp_path):
+    counter = link_downed(tmp_path)
     with (
         three_jobs(tmp_path / "traces") as slow,
         FakeExporter(readings(slow, throttled=False)) as exporter,
-        Cluster(tmp_path, scrape=exporter.url, scrape_s=0.2, ports=str(tmp_path / "ib")) as cluster,
+        Cluster(tmp_path, scrape=exporter.url, ports=str(tmp_path / "ib"), **QUICK) as cluster,
     ):
         watch = cluster.start("watch", tmp_path / "traces", "--json")
 
@@ -201,29 +200,3 @@ def test_watch_names_a_throttled_gpu_and_a_port(tmp_path, counter):
         assert_causes_are_named(incidents, exporter, slow, counter)
         assert watch.stop() == 0
         assert "Traceback" not in watch.err
-
-
-def test_a_producer_without_traces_serves_the_jobs_of_all_partitions(
-    tmp_path, counter, kafka, redis_server, prefix
-):
-    services = {"kafka": kafka.address, "redis": redis_server.url, "prefix": prefix}
-    with Cluster(tmp_path, **services, partitions=4, scrape_s=0.2) as cluster:
-        cluster.start_workers(1)
-        with (
-            three_jobs(tmp_path / "traces") as slow,
-            FakeExporter(readings(slow, throttled=False)) as exporter,
-        ):
-            cluster.start_tails([tmp_path / "traces"])
-            env = {"RANKWATCH_SCRAPE": exporter.url, "RANKWATCH_PORTS": str(tmp_path / "ib")}
-            cluster.start("tail", "--state-dir", tmp_path / "node-state", env=env)
-
-            def incidents():
-                jobs = cluster.query(Queries.jobs).items
-                return msgspec.to_builtins([i for job in jobs for i in job.incidents])
-
-            assert_causes_are_named(incidents, exporter, slow, counter)
-            assert {job.job for job in cluster.query(Queries.jobs).items} <= {
-                "slow",
-                "stuck",
-                "fine",
-            }

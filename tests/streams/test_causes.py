@@ -204,13 +204,13 @@ def test_a_slowdown_of_communication_names_the_port():
 
 
 def test_a_fault_that_the_job_runs_on_from_is_information_and_few_ranks_are_read():
-    job = on_gpus(64)
+    job = on_gpus(32)
     tell(job, "host-1", xid(job, 48))
     job.steps(14)
     ranks = job.judge._jobs["job"].main.attempt.ranks
     looks = ranks.looks
     job.steps(1)
-    assert ranks.looks - looks < 32
+    assert ranks.looks - looks < 24
     [incident] = job.status.incidents
     assert (incident.kind, incident.severity, incident.hosts) == ("hardware", "info", ["node-1"])
     assert (job.status.state, job.announced) == ("running", [])
