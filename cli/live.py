@@ -19,6 +19,8 @@ from rankwatch.producers.identity import identity_of
 from rankwatch.producers.polled.sources import Polled
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
+from rankwatch.sinks.actions.engine import Engine
+from rankwatch.sinks.actions.kinds import guest_actuators
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers
 from rankwatch.sinks.redis.connection import connect, embedded
 from rankwatch.sinks.redis.handover import Handover
@@ -41,6 +43,7 @@ async def watch(
 ) -> None:
     """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
     settings = replace(settings, signing_secret=None)  # Its messages never leave this process.
+    actuators = guest_actuators(settings)
     polled = Polled(settings, tailing=bool(paths))
     async with contextlib.AsyncExitStack() as stack:
         private = client = await stack.enter_async_context(embedded())
@@ -65,6 +68,9 @@ async def watch(
         notifiers = asyncio.create_task(run_notifiers(private, settings, client, sinks=sinks))
         stack.push_async_callback(_cancel, notifiers)
         stack.push_async_callback(handover.close)
+        engine = Engine(private, settings, actuators, client)
+        stack.push_async_callback(_cancel, asyncio.create_task(engine.run()))
+        stack.push_async_callback(engine.settle)  # A job that has crashed ends `run --watch`.
         await first_to_end(
             agents.run(),
             _follow(tailer, polled, agents, settings.poll_s),

@@ -23,6 +23,7 @@ COMMANDS = {
     "status": "Show the current state of jobs, from Redis.",
     "serve": "Serve the live page, the JSON API and Prometheus metrics.",
     "silence": "Stop a job's alerts for a while.",
+    "actions": "List or undo what rankwatch did to the cluster, or reset the breaker.",
     "rules": "Show or change the thresholds of jobs, without a restart.",
     "doctor": "Check the settings and services, and say what to fix.",
     "key": "Make the key with which a namespace signs its jobs.",

@@ -8,6 +8,9 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 """In rising order."""
 
+BREAKER = "breaker"
+"""The kind of the action that records a trip of the breaker. A reset undoes it."""
+
 
 class Wait(msgspec.Struct):
     """One link in the chain of waits: `ranks` wait in `call` for `waits_for`."""
@@ -49,6 +52,9 @@ class Action(msgspec.Struct, kw_only=True):
     at_ns: int
     detail: str = ""
     """Why it was refused, or has failed."""
+    dry_run: bool = False
+    ref: str = ""
+    """What tells the target from a later one of its name, such as a pod's UID."""
 
 
 class Incident(msgspec.Struct, kw_only=True):
@@ -105,3 +111,5 @@ class Change(msgspec.Struct):
     """
     earlier_domains: list[str] = []
     """The other domains under which the incident was announced. Who heard of it, hears on."""
+    action: Action | None = None
+    """If given, only this is news, and the incident is abridged."""

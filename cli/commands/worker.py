@@ -1,4 +1,4 @@
-"""`rankwatch worker`: the Faust agents and the notifiers."""
+"""`rankwatch worker`: the Faust agents, the notifiers and the actions."""
 
 import asyncio
 import importlib
@@ -18,6 +18,8 @@ from rankwatch.producers.kafka.client import bootstrap_servers, ensure_topics, p
 from rankwatch.producers.kafka.rights import MissingRightError
 from rankwatch.security import kafka_security
 from rankwatch.settings import Settings
+from rankwatch.sinks.actions.engine import Engine
+from rankwatch.sinks.actions.kinds import configured_actuators
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.overrides import Overrides
@@ -69,6 +71,7 @@ async def work(
     kafka_security(settings)  # A wrong setting must not wait for Redis.
     async with connect(settings) as client:
         sinks = configured_sinks(client, settings)
+        engine = Engine(client, settings, configured_actuators(settings))
         store = RedisStore(client, settings)
         counts = await once_reachable(lambda: _prepare(settings, store, probes), wait_s)
         overrides = Overrides(client, settings)
@@ -77,7 +80,10 @@ async def work(
         worker = Worker(settings, store, servers, partitions, overrides.rules_for)
         probes.subject = worker
         await first_to_end(
-            worker.run(), run_notifiers(client, settings, sinks=sinks), overrides.refresh_forever()
+            worker.run(),
+            run_notifiers(client, settings, sinks=sinks),
+            engine.run(),
+            overrides.refresh_forever(),
         )
 
 

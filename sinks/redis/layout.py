@@ -95,6 +95,8 @@ class Keys:
         self.alert_log = f"{prefix}:alert-log"
         self.alertmanager = f"{prefix}:alertmanager"
         self.silences = f"{prefix}:silences"
+        self.actions = f"{prefix}:actions"
+        self.action_stem = f"{prefix}:action:"
         self.rules = f"{prefix}:rules"
         self.watch_stem = f"{prefix}:watch:"
         self.doctor = f"{prefix}:doctor"

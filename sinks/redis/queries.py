@@ -13,6 +13,7 @@ from rankwatch.sinks.redis.connection import service_errors
 from rankwatch.sinks.redis.history import Column, History
 from rankwatch.sinks.redis.host_record import Culprit
 from rankwatch.sinks.redis.layout import DeliveryError, WorkerHealth
+from rankwatch.sinks.redis.ledger import Ledger
 from rankwatch.status import JOB_STATES, JobStatus, RankStatus
 from rankwatch.units import SECOND
 
@@ -98,6 +99,7 @@ class Queries:
     def __init__(self, client: Redis, settings: Settings) -> None:
         self._client = client
         self._keys = layout.Keys(settings)
+        self.ledger = Ledger(client, settings)
         self._list_jobs = client.register_script(layout.LUA_CLOCK + _LIST_JOBS)
 
     async def ping(self) -> None:
@@ -106,7 +108,9 @@ class Queries:
 
     async def jobs(self, offset: int = 0, limit: int = 50, state: str | None = None) -> JobPage:
         """Most urgent state first, and by name within a state."""
-        return await self._jobs("status", offset, limit, state)
+        page = await self._jobs("status", offset, limit, state)
+        await self.ledger.attach([incident for job in page.items for incident in job.incidents])
+        return page
 
     async def headlines(self, offset: int = 0, limit: int = 50) -> JobPage:
         """As `jobs`, but each cut to a fixed size by `brief.headline`."""
@@ -114,11 +118,15 @@ class Queries:
 
     async def job(self, name: str) -> JobStatus | None:
         key = self._keys.job(name)
-        return _value(key, await self._read(key, ["v", "status"]), JobStatus)
+        job = _value(key, await self._read(key, ["v", "status"]), JobStatus)
+        await self.ledger.attach(job.incidents if job else [])
+        return job
 
     async def brief(self, name: str) -> Brief | None:
         key = self._keys.job(name)
-        return _value(key, await self._read(key, ["v", "brief"]), Brief)
+        brief = _value(key, await self._read(key, ["v", "brief"]), Brief)
+        await self.ledger.attach(brief.status.incidents if brief else [])
+        return brief
 
     async def exists(self, name: str) -> bool:
         with service_errors(self._client):
@@ -144,7 +152,9 @@ class Queries:
             first, end = min(offset, most), min(offset + limit, most)
             ids: Any = await self._client.zrevrange(index, first, end - 1) if end > first else []
         keys = [self._keys.incident_stem + name.decode() for name in ids]
-        return Page(await self._read_all(keys, "incident", Incident), total)
+        incidents = await self._read_all(keys, "incident", Incident)
+        await self.ledger.attach(incidents)
+        return Page(incidents, total)
 
     async def repeat_culprits(self, limit: int = 50) -> list[Culprit]:
         """The hosts that two or more incidents named, most incidents first."""
