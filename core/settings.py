@@ -92,6 +92,8 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     act_max_nodes: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 5
     act_max_restarts: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 3
     act_period_s: Seconds = 3600
+    act_namespaces: str | tuple[str, ...] = ()
+    act_kubeconfig: str | None = None
     on_hang: Literal["alert", "stop"] = "alert"
 
     # Server
@@ -134,6 +136,10 @@ class Settings(Rules, frozen=True, kw_only=True, forbid_unknown_fields=True, dic
     @property
     def action_kinds(self) -> list[str]:
         return _listed(self.act)
+
+    @property
+    def action_namespaces(self) -> list[str]:
+        return _listed(self.act_namespaces)
 
     @property
     def events_topic(self) -> str:

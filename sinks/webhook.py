@@ -1,6 +1,7 @@
 """Posts each announced change as JSON, for a program that pages or restarts a job."""
 
 import hashlib
+from collections.abc import Sequence
 
 from redis.asyncio import Redis
 
@@ -23,7 +24,7 @@ def configured(client: Redis, settings: Settings) -> list[Sink]:
 
 
 class WebhookSink:
-    """Implements `delivery.Sink`."""
+    """Implements `delivery.Sink` and `Told`."""
 
     name = "webhook"
 
@@ -41,16 +42,22 @@ class WebhookSink:
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     async def send(self, change: Change) -> Outcome:
-        incident = change.incident
-        identity = layout.encode([incident.job, incident.id, change.revision])
+        incident, action = change.incident, change.action
+        news = [action.id, action.state] if action else change.revision
+        identity = layout.encode([incident.job, incident.id, news])
         key = hashlib.sha256(identity).hexdigest()[:32]
         body = {
             "v": VERSION,
             "id": key,
-            "event": change.event,
+            "event": "action" if action else change.event,
             "revision": change.revision,
             "url": page_url(self._public_url, incident.job) if self._public_url else None,
             "incident": incident,
+            **({"action": action} if action else {}),
         }
         headers = {**self._headers, "Idempotency-Key": key}
         return await self._endpoint.post(layout.encode(body), headers)
+
+    async def send_actions(self, notices: Sequence[Change]) -> Outcome:
+        (notice,) = notices
+        return await self.send(notice)

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from rankwatch.cli import config, output
-from rankwatch.cli.checks import kafka, redis, signing, sinks, traces
+from rankwatch.cli.checks import actions, kafka, redis, signing, sinks, traces
 from rankwatch.cli.checks.finding import Finding, failure
 from rankwatch.errors import SettingsError
 from rankwatch.producers.kafka.rights import Role
@@ -32,7 +32,7 @@ _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 @output.interruptible()
 def command(paths: tuple[Path, ...], send_test: bool, role: Role | None, as_json: bool) -> None:
-    """Check the settings, Kafka, Redis, the alert sinks, and the traces in each PATH.
+    """Check the settings, Kafka, Redis, the alert sinks, the actions, and the traces in each PATH.
 
     Exits 2 for a wrong setting or path, and 3 for a service that cannot be used. Warnings, and
     what is not configured, leave the exit code at 0.
@@ -55,10 +55,11 @@ async def examine(
 ) -> list[Finding]:
     """All checks run at once, so that several outages take no longer than one."""
     role = role or ("worker" if settings.redis else "producer")
-    in_kafka, in_redis, alerts, folders = await asyncio.gather(
+    in_kafka, in_redis, alerts, acting, folders = await asyncio.gather(
         kafka.look(settings, role),
         redis.look(settings),
         sinks.look(settings, send_test),
+        actions.look(settings),
         asyncio.gather(*(traces.look(path, settings) for path in paths)),
     )
     findings = [Finding("settings", "ok", f"valid, with the prefix {settings.prefix}")]
@@ -67,7 +68,8 @@ async def examine(
         findings.append(in_kafka)
     else:
         findings += kafka.judge(in_kafka, settings, role, in_redis.partitions)
-    findings += [*in_redis.findings, *alerts, *(each for folder in folders for each in folder)]
+    findings += [*in_redis.findings, *alerts, *acting]
+    findings += [each for folder in folders for each in folder]
     if not paths:
         findings.append(Finding("traces", "skipped", "no PATH was given"))
     return findings

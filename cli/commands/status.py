@@ -12,8 +12,10 @@ from redis.asyncio import Redis
 from rankwatch.cli import config, output
 from rankwatch.cli.lifetime import run_until_signalled
 from rankwatch.errors import RankwatchError, ServiceError
+from rankwatch.incidents import Action
 from rankwatch.lifecycle import ENDED_STATES
 from rankwatch.settings import Settings
+from rankwatch.sinks.delivery.wording import deed
 from rankwatch.sinks.redis import layout
 from rankwatch.sinks.redis.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.redis.brief import Brief
@@ -27,6 +29,7 @@ from rankwatch.units import counted, duration
 
 _LISTED_JOBS = 20
 _HOSTS_BELOW_JOBS = 5
+_ACTIONS_BELOW_JOBS = 5
 _LISTED_HOSTS = 50
 _SEARCHED_ALERTS = 100
 _SEARCHED_NAMES = 2000
@@ -90,6 +93,8 @@ class _Answer:
     silences: list[Silence] = field(default_factory=list)
     shadowed: list[AlertRecord] = field(default_factory=list)
     undelivered: list[DeliveryError] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+    trips: list[Action] = field(default_factory=list)
     workers: Workers = field(default_factory=lambda: Workers([], None))
 
 
@@ -143,6 +148,9 @@ async def _ask(client: Redis, question: _Question) -> _Answer:
     answer.shadowed = [a for a in alerts if a.outcome == "shadow" and name in (None, a.job)]
     errors = await queries.delivery_errors()
     answer.undelivered = [e for e in errors if name is None or e.job in (None, name)]
+    if name is None and not question.as_json:
+        answer.actions = await queries.ledger.recent(_ACTIONS_BELOW_JOBS)
+    answer.trips = await queries.ledger.trips()
     answer.workers = await queries.workers()
     return answer
 
@@ -207,12 +215,14 @@ def _print_for_people(question: _Question, answer: _Answer) -> None:
     if answer.hosts:
         screen.blank()
         overview.print_hosts(screen, answer.hosts, now_ns)
+    overview.print_actions(screen, answer.actions, now_ns)
     overview.print_silences(screen, answer.silences, now_ns)
     overview.print_shadowed(screen, answer.shadowed, now_ns)
 
 
 def _notes(answer: _Answer) -> Iterator[str]:
     yield from _stale(answer.jobs)
+    yield from map(deed, answer.trips)
     yield from answer.workers.problems[:_LISTED_WORKERS]
     if answer.workers.gap:
         yield answer.workers.gap

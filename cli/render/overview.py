@@ -1,9 +1,11 @@
-"""What `status` prints beside a report: the list of jobs, hosts, silences and shadowed alerts."""
+"""What `status` prints beside a report: the list of jobs, hosts, silences, alerts and actions."""
 
 from collections.abc import Sequence
 
 from rankwatch.cli.render.report import print_jobs, print_more
 from rankwatch.cli.render.terminal import Screen, text
+from rankwatch.incidents import Action
+from rankwatch.sinks.delivery.wording import deed
 from rankwatch.sinks.redis.alert_log import AlertRecord
 from rankwatch.sinks.redis.host_record import Culprit, GpuRecord
 from rankwatch.sinks.redis.silences import Silence
@@ -60,6 +62,14 @@ def print_silences(screen: Screen, silences: Sequence[Silence], now_ns: int) -> 
     screen.blank()
     screen.table(("Silenced", ">For", "Reason"), rows)
     print_more(screen, len(silences) - len(rows), "more silence", "; --json lists them")
+
+
+def print_actions(screen: Screen, actions: Sequence[Action], now_ns: int) -> None:
+    """`actions` come newest first."""
+    rows = [(text(a.job), text(_ago(a.at_ns, now_ns)), text(deed(a))) for a in actions]
+    if rows:
+        screen.blank()
+        screen.table(("Job", ">When", "Latest actions"), rows)
 
 
 def print_shadowed(screen: Screen, alerts: Sequence[AlertRecord], now_ns: int) -> None:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from rankwatch.incidents import Change, Incident
 from rankwatch.lifecycle import Kind
-from rankwatch.sinks.delivery.wording import gpu_time, listed, outlook
+from rankwatch.sinks.delivery.wording import deed, gpu_time, listed, outlook
 from rankwatch.sinks.redis.brief import chain_lines, stack_lines
 from rankwatch.text import printable
 from rankwatch.units import duration
@@ -108,6 +108,9 @@ def print_incident(screen: Screen, incident: Incident, details: bool = True) -> 
     screen.line(_headline(incident) + text(f": {incident.summary}"))
     if details:
         _details(screen, incident)
+    deeds = [deed(action) for action in incident.actions[:_MOST_NAMES]]
+    hidden = len(incident.actions) - len(deeds)
+    screen.field("Actions", [*deeds, f"and {hidden:,} more in rankwatch actions" if hidden else ""])
 
 
 def _headline(incident: Incident) -> Text:

@@ -193,6 +193,22 @@ signing:
   # Key: secret. Empty: generate one.
   existingSecret: ""
 
+# What the workers may do about an incident; see docs/acting.md. Each grants only the rights that it
+# needs. With none, the workers have no service account and no token.
+actions:
+  # Put an Event on each blamed pod.
+  event: false
+  # Set the condition RankwatchFault on a faulty node, for NVSentinel or another remediator.
+  condition: false
+  # Cordon a faulty node.
+  cordon: false
+  # Evict the blamed pods of a hung or crashed job, so that their controller restarts it.
+  evict: false
+  # Only record what would be done. It grants only the rights to read.
+  dryRun: false
+  # Act only on jobs in these namespaces, which must exist. Empty: in all.
+  namespaces: []
+
 sidecar:
   # The slim image, of the sidecar and the DaemonSet.
   image:

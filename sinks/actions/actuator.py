@@ -32,8 +32,11 @@ class Actuator(Protocol):
     async def targets(self, incident: Incident) -> Sequence[Target]:
         """Asks the cluster what to act on, and changes nothing. A dry run ends here."""
 
-    async def act(self, action: Action, incident: Incident) -> None:
-        """Called again if its worker dies meanwhile, and must then do nothing twice."""
+    async def act(self, action: Action, incident: Incident) -> str | None:
+        """Called again if its worker dies meanwhile, and must then do nothing twice.
+
+        Returns why it left the target alone after all, if it did.
+        """
 
     async def undo(self, action: Action) -> str | None:
         """Removes only a mark that this action made. Returns why not, if it does not."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -120,19 +121,21 @@ class Response:
         if action.state != "begun":
             return action
 
-        async def act() -> None:
+        async def act() -> str | None:
             if actuator.scope == "restart" and not self._is_due("restart"):
                 raise RefusedError("no longer due; an interrupted try may have taken effect")
-            await actuator.act(action, self._incident)
+            return await actuator.act(action, self._incident)
 
         try:
-            await self._ask(actuator, act)
-            state, detail = "done", ""
+            detail = await self._ask(actuator, act) or ""
+            state = "refused" if detail else "done"
         except _GaveUpError as error:
-            state, detail = "failed", str(error)[:_MAX_CHARS]
+            state, detail = "failed", str(error)
+        detail = detail[:_MAX_CHARS]
         stored = await ledger.move(record, state, detail) or await ledger.get(action.id) or record
         if stored.action.state == "undone":  # A person was quicker than the cluster.
-            await actuator.undo(action)
+            with suppress(_GaveUpError):
+                await self._ask(actuator, lambda: actuator.undo(action))
         return stored.action
 
     async def _ask(self, actuator: Actuator, call: Callable[[], Awaitable[T]]) -> T:

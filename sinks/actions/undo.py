@@ -20,14 +20,14 @@ async def undo(client: Redis, settings: Settings, name: str) -> Action:
     action = record.action
     if action.kind == BREAKER:
         raise RankwatchError(f"{name} is the breaker: use `rankwatch actions reset`")
-    if action.state == "undone":
-        return action
     # One that has failed may still have reached the cluster.
     if action.dry_run or action.state == "refused" or not action.target:
         raise RankwatchError(f"{name} changed nothing, so there is nothing to undo")
     (actuator,) = configured_actuators(replace(settings, act=action.kind))
     if why_not := await actuator.undo(action):
         raise RankwatchError(f"{name} was not undone: {why_not}")
+    if action.state == "undone":
+        return action
     undone = await ledger.move(record, "undone")
     if undone is None:  # A worker has finished it meanwhile.
         return await undo(client, settings, name)

@@ -17,9 +17,10 @@ from rankwatch.incidents import Change
 from rankwatch.settings import Settings
 from rankwatch.sinks.delivery.digest import DigestStage
 from rankwatch.sinks.delivery.mute import MuteStage
+from rankwatch.sinks.delivery.notices import notice_sends
 from rankwatch.sinks.delivery.record import RecordStage
 from rankwatch.sinks.delivery.retry import GIVE_UP_S, RetryStage, too_late
-from rankwatch.sinks.delivery.sink import Chat, Maintained, Refused, Sent, Sink
+from rankwatch.sinks.delivery.sink import Chat, Maintained, Refused, Sent, Sink, Told
 from rankwatch.sinks.delivery.troubles import Troubles, without_secrets
 from rankwatch.sinks.delivery.turn import TurnLostError, TurnStage
 from rankwatch.sinks.redis.outbox import ENTRIES_PER_READ, Entry, OutboxReader
@@ -85,7 +86,8 @@ class Dispatcher:
         for batch in self._digest.batches(entries):
             await self._turn.hold(batch[0])
             changes = [change for entry in batch if (change := await self._change_in(entry))]
-            await self._deliver(changes, batch[0])
+            await self._deliver([change for change in changes if not change.action], batch[0])
+            await self._tell([change for change in changes if change.action], batch[0])
             # Dying here repeats the batch. Moving past it before the send could lose it.
             self._outbox.finish(batch[-1])
             await self._record.flush()
@@ -107,7 +109,8 @@ class Dispatcher:
         except FormatError as error:
             await self._record.report_loss(str(error))
             return None
-        if not change.announce or change.incident.severity == "info":
+        is_news = isinstance(self._sink, Told) if change.action else change.announce
+        if not is_news or change.incident.severity == "info":
             return None
         if isinstance(self._sink, Chat) and not self._sink.serves(change):
             return None
@@ -136,6 +139,14 @@ class Dispatcher:
                 if isinstance(outcome, Refused):
                     reason = f"its message was not edited: {outcome.reason}"
                     await self._record.report_loss(reason, [change])
+
+    async def _tell(self, notices: Sequence[Change], oldest: Entry) -> None:
+        """Muted notices are dropped, not held back: while muted, nothing is acted on."""
+        heard = [notice for notice in notices if not self._mute.mutes(notice.incident.job)]
+        for group, send in notice_sends(self._sink, heard):
+            outcome = await self._retry.send(send, oldest)
+            if isinstance(outcome, Refused):
+                await self._record.report_loss(f"an action was not told: {outcome.reason}", group)
 
     async def _maintain(self) -> None:
         while isinstance(self._sink, Maintained) and not self._shadow:

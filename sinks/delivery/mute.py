@@ -137,6 +137,9 @@ class MuteStage:
             reason = f"forgot {counted(evicted, 'held incident')}: there are too many"
             await self._record.report_loss(reason)
 
+    def mutes(self, job: str) -> bool:
+        return self._why_muted(job) is not None
+
     def _why_muted(self, job: str) -> Mute | None:
         if any(silence.matches(job) for silence in self._silences):
             return "silenced"

@@ -76,6 +76,14 @@ class Firing(Protocol):
 
 
 @runtime_checkable
+class Told(Protocol):
+    """A sink that hears of actions."""
+
+    async def send_actions(self, notices: Sequence[Change]) -> Outcome:
+        """Like `send`, for changes that have an `action`. Only a chat gets several at once."""
+
+
+@runtime_checkable
 class Chat(Sink, Protocol):
     """A sink that people read. It can filter changes, and gets a digest in a storm."""
 

@@ -59,6 +59,10 @@ class SlackWebhook:
     async def amend(self, change: Change) -> Outcome:
         return Sent()
 
+    async def send_actions(self, notices: Sequence[Change]) -> Outcome:
+        payload = message.render_actions(notices, self._route.mention)
+        return (await self._webhook.post(payload)).outcome
+
 
 class Thread(msgspec.Struct):
     """Where an incident's message is."""
@@ -117,6 +121,16 @@ class SlackBot:
     async def amend(self, change: Change) -> Outcome:
         thread = await self._thread_of(change)
         return await self._edit(thread, change) if thread else Sent()
+
+    async def send_actions(self, notices: Sequence[Change]) -> Outcome:
+        payload = message.render_actions(notices, self._route.mention)
+        of_one = len({notice.incident.id for notice in notices}) == 1
+        if of_one and (thread := await self._thread_of(notices[0])):
+            place = {"channel": thread.channel, "thread_ts": thread.ts}
+            reply = payload | place | {"reply_broadcast": message.trips(notices)}
+            if not isinstance(outcome := (await self._post(reply)).outcome, Refused):
+                return outcome
+        return (await self._post(payload)).outcome
 
     async def _start_thread(self, change: Change) -> Outcome:
         answer = await self._post(message.render(change, self._public_url, self._route.mention))

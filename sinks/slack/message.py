@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rankwatch.batches import UNKNOWN_HOST
-from rankwatch.incidents import Change, Incident
+from rankwatch.incidents import BREAKER, Change, Incident
 from rankwatch.lifecycle import Outcome
 from rankwatch.ranks import format_ranks, name_ranks
-from rankwatch.sinks.delivery.wording import gpu_time, listed, outlook
+from rankwatch.sinks.delivery.wording import deed, gpu_time, listed, outlook
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
 from rankwatch.units import counted, duration
@@ -71,6 +71,21 @@ def render_digest(changes: Sequence[Change], public_url: str | None, mention: st
     return blocks.payload(
         _text(title, lead), [*body, *blocks.link(public_url)], mention if urgent else ""
     )
+
+
+def render_actions(notices: Sequence[Change], mention: str) -> Payload:
+    """One line for each action, the breaker's first. Only its trip mentions anyone."""
+    actions = [notice.action for notice in notices if notice.action]
+    actions.sort(key=lambda action: (action.kind != BREAKER, action.state == "refused"))
+    rows = [f"🔧 {short(action.job)}: {deed(action)}" for action in actions[:_DIGEST_LINES]]
+    if hidden := len(actions) - len(rows):
+        rows.append(f"and {hidden:,} more in rankwatch actions")
+    text = fit(rows[0], PARAGRAPH_CHARS)
+    return blocks.payload(text, blocks.lines(rows), mention if trips(notices) else "")
+
+
+def trips(notices: Sequence[Change]) -> bool:
+    return any(n.action and (n.action.kind, n.action.state) == (BREAKER, "done") for n in notices)
 
 
 def headline(incident: Incident) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from redis.asyncio import Redis
 
-from rankwatch.incidents import Incident
+from rankwatch.incidents import Action, Incident
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.alert_log import AlertRecord, recent_alerts
 from rankwatch.sinks.redis.history import Column
@@ -48,6 +48,11 @@ class ActiveSilences(Reply, kw_only=True):
 
 class Alerts(Reply, kw_only=True):
     alerts: list[AlertRecord]
+
+
+class Actions(Reply, kw_only=True):
+    actions: list[Action]
+    breakers: list[Action]
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +143,11 @@ class Api:
         """What became of the latest alerts at each sink, newest first."""
         return Alerts(alerts=await recent_alerts(self._client, self._settings, limit))
 
+    async def actions(self, limit: int) -> Actions:
+        """The latest actions, newest first, and what has tripped the breaker, if anything."""
+        ledger = self._queries.ledger
+        return Actions(actions=await ledger.recent(limit), breakers=await ledger.trips())
+
     async def _require(self, job: str) -> None:
         if not await self._queries.exists(job):
             raise _unknown(job)
@@ -171,4 +181,5 @@ ROUTES = (
     Route("/api/v1/hosts", Api.hosts, (_LIMIT,)),
     Route("/api/v1/silences", Api.silences),
     Route("/api/v1/alerts", Api.alerts, (_LIMIT,)),
+    Route("/api/v1/actions", Api.actions, (_LIMIT,)),
 )

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rankwatch.incidents import SEVERITIES
+from rankwatch.incidents import SEVERITIES, Action
 from rankwatch.sinks.redis.host_record import Culprit
 from rankwatch.sinks.redis.queries import JobPage, Queries, Workers
 from rankwatch.status import JobStatus
@@ -29,6 +29,7 @@ async def exposition(queries: Queries) -> bytes:
         await queries.repeat_culprits(MAX_HOSTS),
         await queries.workers(),
         len(await queries.delivery_errors()),
+        await queries.ledger.trips(),
     )
     return generate_latest(scrape)
 
@@ -39,6 +40,7 @@ class _Scrape(Collector):
     culprits: list[Culprit]
     workers: Workers
     undelivered: int
+    trips: list[Action]
 
     def collect(self) -> Iterator[Metric]:
         states = [([state], count) for state, count in self.jobs.states.items()]
@@ -50,6 +52,9 @@ class _Scrape(Collector):
         hosts = [([culprit.host], culprit.incidents) for culprit in self.culprits]
         yield _gauge("host_incidents", "Kept incidents of a repeat culprit.", ["host"], hosts)
         yield _single("alerts_undelivered", "Alerts recently given up.", self.undelivered)
+        tripped = {trip.dry_run for trip in self.trips}
+        modes = [(["real"], False in tripped), (["dry_run"], True in tripped)]
+        yield _gauge("action_breaker_tripped", "1 until the breaker is reset.", ["mode"], modes)
         yield from _worker_metrics(self.workers)
 
 

@@ -187,3 +187,12 @@ securityContext: {privileged: true, readOnlyRootFilesystem: true}
 {{ include "rankwatch.containerSecurity" . }}
 {{- end }}
 {{- end }}
+
+{{/* The actions that are on, with commas between them. */}}
+{{- define "rankwatch.actionKinds" -}}
+{{- $kinds := list -}}
+{{- range list "event" "condition" "cordon" "evict" -}}
+{{- if get $.Values.actions . }}{{ $kinds = append $kinds . }}{{ end -}}
+{{- end -}}
+{{ join "," $kinds }}
+{{- end }}

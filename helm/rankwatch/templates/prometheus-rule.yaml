@@ -41,6 +41,14 @@ spec:
           annotations:
             summary: Some jobs have no rankwatch worker that can write to Redis, so they are not watched.
             description: See kubectl -n {{ $namespace }} logs deployment/{{ $name }}-worker.
+        {{- if include "rankwatch.actionKinds" . }}
+        - alert: RankwatchBreakerTripped
+          expr: {{ printf "max(rankwatch_action_breaker_tripped{mode=\"real\",%s}) > 0" $selector | quote }}
+          labels: {{ toJson $labels }}
+          annotations:
+            summary: rankwatch marks no node and restarts no job until its breaker is reset.
+            description: See kubectl -n {{ $namespace }} exec deployment/{{ $name }}-worker -- rankwatch actions.
+        {{- end }}
         - alert: RankwatchMetricsAbsent
           expr: {{ printf "absent(rankwatch_workers{%s})" $selector | quote }}
           for: {{ $rule.for }}

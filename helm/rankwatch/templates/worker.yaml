@@ -2,6 +2,7 @@
 {{- /* The version of windows and snapshots. Workers of two versions must not run side by side. */}}
 {{- $formats := "2" }}
 {{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-worker" (include "rankwatch.fullname" .)) }}
+{{- $acts := include "rankwatch.actionKinds" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -27,6 +28,9 @@ spec:
     spec:
       {{- include "rankwatch.podDefaults" (list . 65532) | nindent 6 }}
       {{- include "rankwatch.scheduling" (list . $worker "worker") | trim | nindent 6 }}
+      {{- if $acts }}
+      serviceAccountName: {{ include "rankwatch.fullname" . }}-worker
+      {{- end }}
       containers:
         # The DaemonSet skips the logs of containers so named, which quote the errors of jobs.
         - name: rankwatch-worker
@@ -36,6 +40,11 @@ spec:
             - name: RANKWATCH_HEALTH_LISTEN
               value: 0.0.0.0:8081
             {{- include "rankwatch.workerSecrets" . | trim | nindent 12 }}
+            {{- if $acts }}
+            - {name: RANKWATCH_ACT, value: {{ quote $acts }}}
+            - {name: RANKWATCH_ACT_DRY_RUN, value: {{ .Values.actions.dryRun | default false | quote }}}
+            - {name: RANKWATCH_ACT_NAMESPACES, value: {{ join "," .Values.actions.namespaces | quote }}}
+            {{- end }}
             {{- with $worker.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: health, containerPort: 8081}
@@ -56,9 +65,19 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $acts }}
+            - {name: account, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            {{- end }}
             {{- with $worker.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if $acts }}
+        - name: account
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 3600}
+              - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+        {{- end }}
         {{- with $worker.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 
 {{- define "rankwatch.workerSecrets" }}

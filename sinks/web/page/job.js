@@ -60,6 +60,7 @@ function incidentEntry(incident) {
       h("strong", {}, `${incidentTitle(incident)} · ${incidentStanding(incident)}`), " ",
       incident.summary),
     h("p", { class: "muted" }, facts.join(" · ")),
+    actionList(incident),
     evidenceList(incident),
     incident.advice && h("p", {}, incident.advice),
     chainView(incident));

@@ -48,11 +48,36 @@ function verdictCard(incident) {
       lost >= 1 && fact("cost", "Lost", gpuTime(lost))),
     h("p", { class: "summary" }, incident.summary),
     incident.advice && h("p", { class: "advice" }, h("strong", {}, "Next step "), incident.advice),
+    actionList(incident),
     evidenceList(incident));
 }
 
 const fact = (key, label, value) =>
   h("div", { class: `fact ${key}`, "data-key": key }, h("dt", {}, label), h("dd", {}, value));
+
+const DEEDS = new Map([
+  ["begun", "Under way"],
+  ["dry_run", "Dry run, would have done"],
+  ["done", "Done"],
+  ["refused", "Refused"],
+  ["failed", "Failed"],
+  ["undone", "Undone"],
+]);
+
+function deed({ id, kind, target, state, detail, dry_run: dry }) {
+  const mode = dry && state !== "dry_run" ? " in a dry run" : "";
+  if (kind === "breaker") {
+    const what = state === "undone" ? "reset" : "tripped";
+    return [h("strong", {}, `Breaker ${what}${dry ? " in a dry run" : ""} `), detail];
+  }
+  const lead = h("strong", {}, `${DEEDS.get(state) ?? state}${mode} `);
+  return [lead, `${kind} ${target} (action ${id})`, detail && `: ${detail}`];
+}
+
+const actionList = ({ actions = [] }) =>
+  actions.length > 0 &&
+  h("ul", { class: "actions", "data-key": "actions", "aria-label": "Actions" },
+    actions.map((action) => h("li", {}, deed(action))));
 
 const evidenceList = (incident) =>
   h("ul", { class: "evidence" }, incident.evidence.map((line) => h("li", {}, line)));
