@@ -18,6 +18,7 @@ from rankwatch.units import counted, duration
 
 _FIELD_CHARS = 240
 _EVIDENCE_LINES = 6
+_ACTION_LINES = 4
 _DIGEST_LINES = 20
 _LISTED_NAMES = 3
 
@@ -95,7 +96,8 @@ def headline(incident: Incident) -> str:
 
 def details(incident: Incident) -> list[Block]:
     advice = [blocks.paragraph(f"Next step: {incident.advice}")] if incident.advice else []
-    return [_facts(incident), *_evidence(incident), *advice]
+    deeds = blocks.lines([f"🔧 {deed(action)}" for action in incident.actions[-_ACTION_LINES:]])
+    return [_facts(incident), *_evidence(incident), *deeds, *advice]
 
 
 def _whole(incident: Incident, event: str, public_url: str | None, mention: str) -> Payload:

@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 
-from rankwatch.incidents import Change, Incident
+from rankwatch.incidents import Action, Change, Incident
+from rankwatch.sinks.redis.ledger import Record, action_id
 from rankwatch.status import JobReport, JobStatus, RankStatus
 from rankwatch.tasks import timeout
 
@@ -37,6 +38,15 @@ def report(job="llama-70b", state="running", world=4, spans=0):
     )
     ranks = [RankStatus(rank=r, host=f"node-{r // 8}", state="running") for r in range(world)]
     return JobReport(status, ranks)
+
+
+async def marked(ledger, incident, target):
+    """Records that a node was cordoned, or that the breaker refused it."""
+    names = {"job": incident.job, "incident": incident.id, "target": target}
+    name = action_id(incident, "cordon", target, False)
+    action = Action(id=name, kind="cordon", state="begun", at_ns=incident.detected_ns, **names)
+    record = await ledger.admit(Record(action, incident, 1), "node")
+    return await ledger.move(record, "done") if record.action.state == "begun" else record
 
 
 async def until(condition):

@@ -17,6 +17,7 @@ from rankwatch.sinks.actions.undo import reset
 from rankwatch.sinks.redis import outbox
 from rankwatch.sinks.redis.silences import Silences
 from tests.sinks.samples import change, until
+from tests.support.alerting import Recorder, real_only, workers
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +155,21 @@ def test_the_next_worker_finishes_a_mark_and_drops_a_restart_that_is_not_due(on_
         await site.handle(fault("resolve", 2, id="b", resolved_ns=1, outcome="recovered"))
         assert site.calls == ["mark node-1", "restart node-1"]
         assert await site.states() == ["mark done", "restart done", "restart failed"]
+
+    on_redis(scenario)
+
+
+@real_only
+def test_a_call_that_hangs_holds_up_no_alert_and_no_other_incident(on_redis):
+    async def scenario(installation):
+        site, sink = Site(installation), Recorder("plain")
+        site.mark.gate = asyncio.Event()
+        await site.queue(fault())
+        async with site.running(), workers(installation, sinks=[sink]):
+            await until(site.states)
+            await site.queue(fault(id="b", job="other", domain="unknown"))
+            await until(lambda: site.calls and len(sink.jobs) == 2)
+        assert (site.calls, sink.jobs) == (["restart node-1"], ["llama-70b", "other"])
 
     on_redis(scenario)
 

@@ -13,9 +13,11 @@ from lab.playback import DATA, Playback
 from lab.processes import wait_until
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.ledger import Ledger
 from rankwatch.sinks.redis.silences import Silences
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.units import SECOND
+from tests.sinks.samples import marked
 from tests.support.browser import MARKUP
 from tests.support.browser import browser as browser
 from tests.support.browser import new_tab as new_tab
@@ -54,6 +56,9 @@ class Site:
 
     def silence(self, pattern, reason):
         self._on_redis(lambda client: Silences(client, self._settings).add(pattern, 3600, reason))
+
+    def mark(self, incident, node):
+        self._on_redis(lambda client: marked(Ledger(client, self._settings), incident, node))
 
     def _on_redis(self, work):
         async def write():
@@ -106,6 +111,19 @@ def test_a_hang_in_trace_files_appears_without_a_reload(spawn, new_tab, tmp_path
     assert tab.requests.count(url) == 1
     assert all(request.startswith(url) for request in tab.requests)
     assert tab.errors == []
+
+
+def test_the_verdict_shows_its_actions_as_text(site, new_tab):
+    job = hung()
+    (report,) = job.judge.reports(job.now, force=True)
+    site.publish(job, report.status.job)
+    site.mark(report.status.incidents[-1], MARKUP)
+    site.start()
+    tab = new_tab()
+    tab.page.goto(f"{site.url}#/jobs/{quote(report.status.job, safe='')}")
+    tab.wait_for(".verdict .actions", "Done cordon")
+    assert MARKUP in tab.text(".verdict .actions")
+    assert (tab.page.locator("img").count(), tab.errors) == (0, [])
 
 
 def test_updates_keep_the_readers_place(site, new_tab):
