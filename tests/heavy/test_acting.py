@@ -10,7 +10,7 @@ from lab.processes import wait_until
 from lab.slack import FakeSlack
 from rankwatch.cli.checks import actions as doctor
 from tests.kubernetes.conftest import apiserver as apiserver
-from tests.support.acting import Site
+from tests.support.acting import Site, pod
 from tests.support.acting import brisk as brisk
 from tests.support.acting import entitled as entitled
 from tests.support.acting import site as site
@@ -18,12 +18,14 @@ from tests.support.acting import site as site
 
 @pytest.mark.parametrize("command", ["watch", "worker"])
 def test_a_hung_job_is_evicted_and_its_thread_is_told(site, tmp_path, request, command):
-    [name] = site.machines()
+    [node], name = site.machines(), "node-3"  # The culprit's host in the traces is its pod.
+    site.server.kubectl("delete", "pod", name, "-n", site.space, "--force", "--ignore-not-found")
+    site.server.create(pod(name, node), site.space)
     settings = {key.removeprefix("RANKWATCH_").lower(): value for key, value in site.env.items()}
     settings |= {"act_dry_run": False, "critical_after_s": 8}
     if command == "worker":
         settings |= {"kafka": request.getfixturevalue("kafka").address, "partitions": 1}
-    place = {"RANKWATCH_NODE": name, "RANKWATCH_POD": name, "RANKWATCH_NAMESPACE": site.space}
+    place = {"RANKWATCH_NODE": node, "RANKWATCH_POD": name, "RANKWATCH_NAMESPACE": site.space}
     playback = Playback(DATA / "stuck-3d", tmp_path / "traces")
     with FakeSlack() as slack, Cluster(tmp_path, **settings, **slack.bot_settings) as cluster:
         if command == "worker":

@@ -107,8 +107,8 @@ def manifest(kind, name, **parts):
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **parts}
 
 
-def pod(name):
-    made = manifest("Pod", name, spec={"nodeName": name})
+def pod(name, node=None):
+    made = manifest("Pod", name, spec={"nodeName": node or name})
     made["spec"]["containers"] = [{"name": "train", "image": "train"}]
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "1", "controller": True}
     made["metadata"]["ownerReferences"] = [owner]

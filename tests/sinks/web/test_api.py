@@ -14,7 +14,7 @@ from rankwatch.sinks.web import openapi
 from rankwatch.sinks.web.address import Address
 from rankwatch.sinks.web.api import ROUTES
 from rankwatch.sinks.web.server import application
-from tests.sinks.samples import change
+from tests.sinks.samples import change, marked
 
 LATER = replace(HANG, id="2", detected_ns=2 * HANG.detected_ns)
 
@@ -114,6 +114,7 @@ def test_replies_keep_the_schemas_of_the_openapi_document(on_site):
         await site.publish(report(incidents=[RESOLVED, LATER]))
         await Silences(site.client, site.settings).add("llama*", 600, "known")
         await AlertLog(site.client, site.settings, "slack").record([(change(), "shadow")])
+        await marked(site.queries.ledger, LATER, "node-1")
         document = await site.json(openapi.PATH)
 
         def validate(body, response):
