@@ -8,16 +8,17 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rankwatch.batches import UNKNOWN_HOST
-from rankwatch.incidents import Change, Incident
+from rankwatch.incidents import BREAKER, Change, Incident
 from rankwatch.lifecycle import Outcome
 from rankwatch.ranks import format_ranks, name_ranks
-from rankwatch.sinks.delivery.wording import gpu_time, listed, outlook
+from rankwatch.sinks.delivery.wording import deed, gpu_time, listed, outlook
 from rankwatch.sinks.slack import blocks
 from rankwatch.sinks.slack.blocks import PARAGRAPH_CHARS, Block, Payload, fit, short
 from rankwatch.units import counted, duration
 
 _FIELD_CHARS = 240
 _EVIDENCE_LINES = 6
+_ACTION_LINES = 4
 _DIGEST_LINES = 20
 _LISTED_NAMES = 3
 
@@ -73,6 +74,21 @@ def render_digest(changes: Sequence[Change], public_url: str | None, mention: st
     )
 
 
+def render_actions(notices: Sequence[Change], mention: str) -> Payload:
+    """One line for each action, the breaker's first. Only its trip mentions anyone."""
+    actions = [notice.action for notice in notices if notice.action]
+    actions.sort(key=lambda action: (action.kind != BREAKER, action.state == "refused"))
+    rows = [f"🔧 {short(action.job)}: {deed(action)}" for action in actions[:_DIGEST_LINES]]
+    if hidden := len(actions) - len(rows):
+        rows.append(f"and {hidden:,} more in rankwatch actions")
+    text = fit(rows[0], PARAGRAPH_CHARS)
+    return blocks.payload(text, blocks.lines(rows), mention if trips(notices) else "")
+
+
+def trips(notices: Sequence[Change]) -> bool:
+    return any(n.action and (n.action.kind, n.action.state) == (BREAKER, "done") for n in notices)
+
+
 def headline(incident: Incident) -> str:
     """Such as `🟠 Hang in llama-70b: rank 3 on node-1`; not yet escaped."""
     return _title(incident, None)
@@ -80,7 +96,8 @@ def headline(incident: Incident) -> str:
 
 def details(incident: Incident) -> list[Block]:
     advice = [blocks.paragraph(f"Next step: {incident.advice}")] if incident.advice else []
-    return [_facts(incident), *_evidence(incident), *advice]
+    deeds = blocks.lines([f"🔧 {deed(action)}" for action in incident.actions[-_ACTION_LINES:]])
+    return [_facts(incident), *_evidence(incident), *deeds, *advice]
 
 
 def _whole(incident: Incident, event: str, public_url: str | None, mention: str) -> Payload:
