@@ -69,6 +69,9 @@ class QuietWatch:
             self._due = now + (_GAP_S if quiet_s < _SLOW_DOWN_AFTER_S else slow_gap_s)
             self._write_stacks(places)
 
+    def stands_still(self, now: float) -> bool:
+        return now - self._since >= _FIRST_STACK_AFTER_S
+
     def _view(self, frame: FrameType | None, places: list[Place]) -> dict[str, Any]:
         stack = hash(tuple(places))
         # Only a stack that is new counts, because a polling loop repeats the same few.

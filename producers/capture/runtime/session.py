@@ -15,6 +15,7 @@ from .calls import Calls
 from .claim import claim
 from .communicators import Communicators
 from .cuda import Gpu, Runtime
+from .dumps import Dumps
 from .ending import Ending
 from .flights import Flights
 from .poller import Poller
@@ -43,6 +44,7 @@ class Session:
         self.communicators = Communicators(trace)
         self.thread = threading.get_ident()
         self.quiet = QuietWatch(trace, self.flights, self.poller, self.thread, _tell)
+        self._dumps = Dumps(torch, meta, os.environ.get("RANKWATCH_TRACE_DIR", ""))
         _tell(training_thread=threading.get_native_id())
         self._enqueues = bool(meta["enqueues"])
         self._phases: set[str] = set()
@@ -110,6 +112,8 @@ class Session:
                 if self._enqueues:
                     self.communicators.look()
                 self.quiet.tick(monotonic())
+                if self.quiet.stands_still(monotonic()):
+                    self._dumps.look(monotonic())
                 self._closed.wait(HEARTBEAT_S)
         except Exception as error:
             trace.fail(error)
