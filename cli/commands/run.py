@@ -32,6 +32,12 @@ log = logging.getLogger(__name__)
     help="Where the traces go [RANKWATCH_TRACE_DIR, else rankwatch-traces].",
 )
 @click.option("--watch", is_flag=True, help="Also judge the job, print verdicts and send alerts.")
+@click.option(
+    "--on-hang",
+    type=click.Choice(["alert", "stop"]),
+    help="With --watch, `stop` saves the evidence, ends a hung job and exits with 75 "
+    "[RANKWATCH_ON_HANG, else alert].",
+)
 @click.option("--job", metavar="NAME", help="The job's name [RANKWATCH_JOB].")
 @click.option(
     "--install",
@@ -40,7 +46,12 @@ log = logging.getLogger(__name__)
     help="Only copy the capture into DIR, and print the entry for PYTHONPATH.",
 )
 def command(
-    words: tuple[str, ...], folder: str, watch: bool, job: str | None, target: str | None
+    words: tuple[str, ...],
+    folder: str,
+    watch: bool,
+    on_hang: str | None,
+    job: str | None,
+    target: str | None,
 ) -> None:
     """Run an unmodified PyTorch job so that each rank writes a trace.
 
@@ -50,6 +61,8 @@ def command(
         raise RankwatchError(
             "give either a command, as in `run -- torchrun train.py`, or --install"
         )
+    if on_hang and not watch:
+        raise RankwatchError("--on-hang needs a watcher to find the hang: add --watch")
     if target is not None:
         try:
             click.echo(_install(Path(target)))
@@ -69,7 +82,7 @@ def command(
     env[processes.TOKEN] = uuid.uuid4().hex
     if job:
         env["RANKWATCH_JOB"] = job
-    run = Run(Path(env["RANKWATCH_TRACE_DIR"]), env, started)
+    run = Run(Path(env["RANKWATCH_TRACE_DIR"]), env, started, on_hang)
     if watch:
         supervise(run, lambda: _become(words, env))
     call_off = no_ranks.explain_aside(run)

@@ -1,7 +1,8 @@
 """The supervisor: stands in for the command while a watcher runs beside it.
 
 It exists so that the job does not end before the watcher's last verdict. It reads no trace and no
-setting, passes signals on, and ends exactly as the command did.
+setting, passes signals on, and ends exactly as the command did, unless the watcher has it stop the
+job.
 """
 
 import contextlib
@@ -19,7 +20,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from rankwatch.cli.supervise import processes, watcher
-from rankwatch.cli.supervise.channel import LAST_VERDICT_S, Channel
+from rankwatch.cli.supervise.channel import ALIVE, LAST_VERDICT_S, Channel
+from rankwatch.cli.supervise.teardown import Teardown
 from rankwatch.cli.supervise.traces import Run
 
 _PR_SET_PDEATHSIG = 1
@@ -65,7 +67,9 @@ class _Watcher:
 
     def __init__(self, run: Run, command: int) -> None:
         self.pid: int | None = None
+        self.stop_code: int | None = None
         self._silent_ticks = 0
+        self._connection: socket.socket | None = None
         try:
             self._connection, theirs = socket.socketpair()
             scratch = self._scratch = Path(tempfile.mkdtemp(prefix="rankwatch-"))
@@ -83,17 +87,21 @@ class _Watcher:
 
     def tell_end(self, status: int) -> None:
         self._silent_ticks = 0
-        if self.pid:
+        if self.pid and self._connection:
             with contextlib.suppress(OSError):
                 self._connection.send(b"1" if status else b"0")
+
+    def listen(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._connection and (heard := self._connection.recv(1 << 16, socket.MSG_DONTWAIT)):
+                self._silent_ticks = 0
+                self.stop_code = self.stop_code or next(iter(heard.replace(ALIVE, b"")), None)
 
     def tick(self, most_silent_ticks: int) -> None:
         """Counts ticks and not seconds, since a suspended job's watcher is silent too."""
         if self.pid:
             self._silent_ticks += 1
-            with contextlib.suppress(OSError):
-                if self._connection.recv(1 << 16, socket.MSG_DONTWAIT):
-                    self._silent_ticks = 0
+            self.listen()
             if self._silent_ticks > most_silent_ticks:
                 self.kill(f"{watcher.OFF}: the watcher hangs")
 
@@ -116,6 +124,7 @@ def supervise(run: Run, become_command: Callable[[], NoReturn]) -> NoReturn:
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     supervisor = os.getpid()
+    teardown = Teardown(run.env[processes.TOKEN])
     not_started, exec_failed = os.pipe()
     if (command := os.fork()) == 0:
         # SIGKILL cannot be passed on, and whoever sends it means the command.
@@ -136,13 +145,27 @@ def supervise(run: Run, become_command: Callable[[], NoReturn]) -> NoReturn:
     for fd in (0, 1):  # A pipe's other end must see when the command closes these.
         os.dup2(nowhere, fd)
     status = _await_command(command, beside)
-    _await_last_verdict(beside, status)
-    _end_as(status)
+    if status is not None:
+        _await_last_verdict(beside, status)
+        beside.listen()
+        if beside.stop_code is None:
+            _end_as(status)
+    # The command may have ended first, as its peers on other nodes went away.
+    if left := teardown.end(command if status is None else None, [beside.pid]):
+        pids = ", ".join(map(str, left))
+        processes.say(f"SIGKILL has not ended these processes on {socket.gethostname()}: {pids}")
+    _await_last_verdict(beside, 1)
+    _reap(beside)
+    os._exit(beside.stop_code or 1)
 
 
-def _await_command(command: int, beside: _Watcher) -> int:
+def _await_command(command: int, beside: _Watcher) -> int | None:
+    """The command's wait status, or None if the job is to be stopped."""
     bystander = _Bystander()
     while (status := _reap(beside).get(command)) is None:
+        beside.listen()
+        if beside.stop_code:
+            break
         received = signal.sigtimedwait(_AWAITED, _TICK_S)
         if received is None:
             beside.tick(_SILENT_TICKS)
@@ -177,7 +200,7 @@ def _await_last_verdict(beside: _Watcher, status: int) -> None:
 
 
 def _reap(beside: _Watcher) -> dict[int, int]:
-    """The wait status of each child that has ended. As a container's PID 1, we get orphans too."""
+    """The wait status of each child that has ended. The command's orphans are among them."""
     ended: dict[int, int] = {}
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:

@@ -40,6 +40,8 @@ class Run:
     """The command's."""
     started: float
     """By the clock of the folder's file system, which may differ from this host's."""
+    on_hang: str | None = None
+    """The flag, if it was given."""
 
 
 def folder_time(folder: Path) -> float:

@@ -14,6 +14,7 @@ from pathlib import Path
 from rankwatch.cli.supervise.channel import Channel
 from rankwatch.cli.supervise.election import Election
 from rankwatch.cli.supervise.no_ranks import await_rank
+from rankwatch.cli.supervise.orders import Orders
 from rankwatch.cli.supervise.processes import is_first_task, say
 from rankwatch.cli.supervise.traces import OwnTraces, Run
 from rankwatch.errors import RankwatchError
@@ -28,9 +29,13 @@ _LONGEST_IMPORT_S = 300
 def watch(run: Run, pid: int, channel: Channel, scratch: Path) -> int:
     """Watches the command `pid`. The result is 0 unless a failure is still to be reported."""
     traces = OwnTraces(run, pid)
-    election = None
+    election = orders = None
     try:
         settings = _settings(run)
+        if settings and settings.on_hang == "stop":
+            orders = Orders(run, traces.launches, channel)
+            if not (settings.act_dry_run or settings.shadow):
+                orders.follow()
         if settings and await_rank(run, traces, channel.has_ended):
             candidate = Election(run, traces.launches[0])
             if _stand_by(candidate, channel, settings):
@@ -39,12 +44,14 @@ def watch(run: Run, pid: int, channel: Channel, scratch: Path) -> int:
                 _load_pipeline(election, channel)
                 from rankwatch.cli.supervise.judging import Judging
 
-                Judging(settings, traces, election, channel, scratch).run()
+                Judging(run, settings, traces, election, channel, scratch, orders).run()
     except Exception as error:
         say(f"{OFF}: {error if isinstance(error, RankwatchError) else repr(error)}")
         if election:
             election.close()  # The others have the same settings, and would each fail in turn.
     finally:
+        if orders:
+            orders.last_look()
         shutil.rmtree(scratch, ignore_errors=True)
     return 0
 
@@ -53,7 +60,7 @@ def _settings(run: Run) -> Settings | None:
     from rankwatch.cli import config
 
     try:
-        settings = config.load(job=run.env.get("RANKWATCH_JOB") or None)
+        settings = config.load(job=run.env.get("RANKWATCH_JOB") or None, on_hang=run.on_hang)
     except RankwatchError:
         if is_first_task():
             raise
