@@ -18,12 +18,15 @@ from rankwatch.ports import Flow, Lease, StateStore
 from rankwatch.producers.identity import identity_of
 from rankwatch.producers.polled.sources import Polled
 from rankwatch.producers.tailer import Tailer
+from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.sinks.actions.engine import Engine
 from rankwatch.sinks.actions.kinds import guest_actuators
+from rankwatch.sinks.actions.notices import Notices
 from rankwatch.sinks.notifier import configured_sinks, run_notifiers
 from rankwatch.sinks.redis.connection import connect, embedded
 from rankwatch.sinks.redis.handover import Handover
+from rankwatch.sinks.redis.ledger import Ledger
 from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.sinks.web.server import listening
@@ -35,11 +38,23 @@ from rankwatch.tasks import first_to_end
 _POLL_S = 0.2
 
 
+@dataclass(frozen=True)
+class Running:
+    """The parts of the pipeline that `run --watch` works with."""
+
+    agents: LocalAgents
+    engine: Engine
+    ledger: Ledger
+    notices: Notices
+    rules_for: Callable[[str], Rules]
+
+
 async def watch(
     paths: Sequence[Path],
     settings: Settings,
     on_change: Callable[[Change], None],
     on_reports: Callable[[list[JobReport]], None] | None = None,
+    on_start: Callable[[Running], None] | None = None,
 ) -> None:
     """Follow and judge the traces under `paths` until cancelled. The callbacks must not block."""
     settings = replace(settings, signing_secret=None)  # Its messages never leave this process.
@@ -71,6 +86,9 @@ async def watch(
         engine = Engine(private, settings, actuators, client)
         stack.push_async_callback(_cancel, asyncio.create_task(engine.run()))
         stack.push_async_callback(engine.settle)  # A job that has crashed ends `run --watch`.
+        if on_start:
+            records = Ledger(client, settings), Notices(private, settings)
+            on_start(Running(agents, engine, *records, overrides.rules_for))
         await first_to_end(
             agents.run(),
             _follow(tailer, polled, agents, settings.poll_s),
