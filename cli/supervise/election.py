@@ -5,12 +5,11 @@ no file locks, which some shared file systems grant once on each host, and compa
 """
 
 import contextlib
-import hashlib
 import os
 import time
 from pathlib import Path
 
-from rankwatch.cli.supervise.traces import Launch, Run
+from rankwatch.cli.supervise.traces import Launch, Run, digest
 
 DEAD_AFTER_S = 15.0
 
@@ -20,7 +19,7 @@ class Election:
         self.is_over = False
         """A judge has seen the job to its end, and nobody is to follow it."""
         self._run = run
-        self._key = hashlib.sha256(ascii(launch).encode()).hexdigest()[:16]
+        self._key = digest(launch)
         self._term = 0
         self._touched: float | None = None
         self._touched_seen = 0.0

@@ -2,18 +2,26 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from rankwatch.batches import Batch
 from rankwatch.cli import live
 from rankwatch.cli.render.terminal import print_change
 from rankwatch.cli.supervise.channel import Channel
 from rankwatch.cli.supervise.election import Election
+from rankwatch.cli.supervise.orders import Orders
 from rankwatch.cli.supervise.processes import say
-from rankwatch.cli.supervise.traces import Links, OwnTraces
+from rankwatch.cli.supervise.relay import Receiver
+from rankwatch.cli.supervise.stopping import Stopping
+from rankwatch.cli.supervise.traces import Links, OwnTraces, Run
 from rankwatch.incidents import Change
 from rankwatch.lifecycle import ENDED_STATES
 from rankwatch.settings import Settings
+from rankwatch.sinks.actions import slurm
 from rankwatch.sinks.delivery.wording import gpu_time
 from rankwatch.status import JobReport, JobStatus
 from rankwatch.streams.detect.judge import relax_collector
@@ -31,12 +39,23 @@ _QUIET_S = 3.0
 class Judging:
     def __init__(
         self,
+        run: Run,
         settings: Settings,
         traces: OwnTraces,
         election: Election,
         channel: Channel,
         scratch: Path,
+        orders: Orders | None,
     ) -> None:
+        """With `orders`, a job that hangs is stopped."""
+        self._stopping = orders and Stopping(run, settings, orders, channel)
+        if orders:  # A requeue would end the job before its evidence is saved.
+            kinds = tuple(kind for kind in settings.action_kinds if kind != slurm.Requeue.kind)
+            settings = replace(settings, act=kinds)
+        self._running: live.Running | None = None
+        self._receiver = Receiver(run, traces.launches[0])
+        self._relayed: list[Batch] = []
+        self._paths: list[str] = []
         self._settings, self._scratch = settings, scratch
         self._traces, self._election, self._channel = traces, election, channel
         self._links = Links(scratch)
@@ -47,13 +66,16 @@ class Judging:
         self._size = 0
 
     def run(self) -> None:
+        os.environ[slurm.OWN_JOB] = os.environ.get("SLURM_JOB_ID", "")
         relax_collector()
         asyncio.run(self._run())
 
     async def _run(self) -> None:
         self._look()
         pipeline = asyncio.create_task(
-            live.watch([self._scratch], self._settings, self._on_change, self._on_reports)
+            live.watch(
+                [self._scratch], self._settings, self._on_change, self._on_reports, self._on_start
+            )
         )
         began = time.monotonic()
         elected = True
@@ -63,7 +85,15 @@ class Judging:
                 pipeline.result()
                 return
             elected = await asyncio.to_thread(self._look)
-        goes_on = elected and self._goes_on()
+            if elected and self._running:
+                if relayed := self._relayed:
+                    self._relayed = []
+                    await self._running.agents.feed(relayed, behind=True)
+                if self._stopping:
+                    self._stopping.tick(self._running, self._paths)
+        if self._stopping:
+            await self._stopping.close()
+        goes_on = elected and not self._channel.stop_code and self._goes_on()
         if not goes_on:
             # As it stops, the pipeline closes these changes' incidents with "no longer watched".
             # That is untrue of a job that is over, or that another watcher judges.
@@ -83,12 +113,20 @@ class Judging:
 
     def _look(self) -> bool:
         """Follows new traces, and says whether this watcher is still the judge."""
-        self._links.update(self._traces.scan())
+        files = self._traces.scan()
+        self._links.update(files)
+        self._paths = [path for path, _ in files]
+        self._relayed += self._receiver.read()
         if (size := self._links.size()) != self._size:
             self._size, self._grown_at = size, time.monotonic()
         return self._election.renew()
 
+    def _on_start(self, running: live.Running) -> None:
+        self._running = running
+
     def _on_change(self, change: Change) -> None:
+        if self._stopping:
+            self._stopping.on_change(change)
         self._changed_at = time.monotonic()
         self._open.pop(change.incident.id, None)
         if change.incident.is_open:
@@ -103,6 +141,8 @@ class Judging:
             if before is None or before.status.state != report.status.state:
                 self._changed_at = time.monotonic()
             self._reports[report.status.job] = report
+            if self._stopping:
+                self._stopping.on_report(report)
 
     def _is_done(self, began: float) -> bool:
         """Whether the command has ended, and no further verdict is to be expected in time."""

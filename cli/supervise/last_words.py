@@ -58,7 +58,10 @@ def newest_traces(paths: Iterable[str], deadline: float) -> list[RankTrace]:
     for path in paths:
         if time.monotonic() > deadline:
             break
-        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError), open(path, "rb") as file:
+        with (
+            contextlib.suppress(OSError, ValueError, msgspec.DecodeError),
+            open(path, "rb") as file,
+        ):
             meta = msgspec.json.decode(file.readline(_META_BYTES), type=_Meta)
             segments[meta.rank].append((meta.ts, os.fstat(file.fileno()).st_mtime, path, meta))
     traces = []

@@ -5,7 +5,6 @@ commands that were started before it, by the clock of the folder's file system.
 """
 
 import contextlib
-import hashlib
 import os
 import threading
 import time
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankwatch.cli.supervise.channel import Channel
-from rankwatch.cli.supervise.traces import Launch, Run
+from rankwatch.cli.supervise.traces import Launch, Run, digest
 from rankwatch.producers.capture.runtime.identity import job_name
 
 RESTART = 75
@@ -62,14 +61,14 @@ class Orders:
                         self._channel.stop(code)
 
     def _file(self, key: object, code: int) -> Path:
-        return self._run.folder / f".stop-{_digest(key)}-{code}"
+        return self._run.folder / f".stop-{digest(key)}-{code}"
 
 
 class Restarts:
     """How often a job has been stopped for a restart since it last finished: a byte for each."""
 
     def __init__(self, run: Run) -> None:
-        self.path = run.folder / f".restarts-{_digest(job_name(run.env))}"
+        self.path = run.folder / f".restarts-{digest(job_name(run.env))}"
 
     def count(self) -> int:
         try:
@@ -84,7 +83,3 @@ class Restarts:
     def forget(self) -> None:
         with contextlib.suppress(OSError):
             self.path.unlink()
-
-
-def _digest(key: object) -> str:
-    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]

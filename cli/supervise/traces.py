@@ -1,6 +1,7 @@
 """Tells the traces of one command from old runs and other jobs in the same folder."""
 
 import contextlib
+import hashlib
 import os
 import re
 import socket
@@ -42,6 +43,11 @@ class Run:
     """By the clock of the folder's file system, which may differ from this host's."""
     on_hang: str | None = None
     """The flag, if it was given."""
+
+
+def digest(key: object) -> str:
+    """For the name of a file that all nodes must find."""
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
 
 
 def folder_time(folder: Path) -> float:

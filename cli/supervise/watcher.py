@@ -16,7 +16,7 @@ from rankwatch.cli.supervise.election import Election
 from rankwatch.cli.supervise.no_ranks import await_rank
 from rankwatch.cli.supervise.orders import Orders
 from rankwatch.cli.supervise.processes import is_first_task, say
-from rankwatch.cli.supervise.traces import OwnTraces, Run
+from rankwatch.cli.supervise.traces import Launch, OwnTraces, Run
 from rankwatch.errors import RankwatchError
 from rankwatch.settings import Settings
 
@@ -38,7 +38,11 @@ def watch(run: Run, pid: int, channel: Channel, scratch: Path) -> int:
                 orders.follow()
         if settings and await_rank(run, traces, channel.has_ended):
             candidate = Election(run, traces.launches[0])
-            if _stand_by(candidate, channel, settings):
+            with contextlib.ExitStack() as standing_by:
+                if not (elected := candidate.stand()):
+                    _relay_facts(run, traces.launches[0], settings, standing_by)
+                    elected = _stand_by(candidate, channel, settings)
+            if elected:
                 election = candidate
                 _prepare_to_judge()
                 _load_pipeline(election, channel)
@@ -68,6 +72,13 @@ def _settings(run: Run) -> Settings | None:
     if settings.log_level.lower() == "info":  # The job's log is for verdicts.
         logging.getLogger("rankwatch").setLevel(logging.WARNING)
     return settings
+
+
+def _relay_facts(run: Run, launch: Launch, settings: Settings, stack: contextlib.ExitStack) -> None:
+    if settings.kernel_log or settings.ports or settings.scrape_urls:
+        from rankwatch.cli.supervise.relay import Sender
+
+        stack.callback(Sender(run, launch, settings).close)
 
 
 def _stand_by(election: Election, channel: Channel, settings: Settings) -> bool:

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from rankwatch.errors import ServiceError
 from rankwatch.incidents import Action, Incident
+from rankwatch.security import RefusedError
 from rankwatch.settings import Settings
 from rankwatch.sinks.actions import slurm_client as slurm
 from rankwatch.sinks.actions.actuator import Actuator, Scope, Target
@@ -39,13 +39,13 @@ class Drain:
     async def act(self, action: Action, incident: Incident) -> None:
         node = (await slurm.nodes()).get(action.target)
         if node is None:
-            raise ServiceError("Slurm no longer knows the node")
+            raise RefusedError("Slurm no longer knows the node")
         if not node.reason:
             codes = "".join(f", {code}" for code in _codes(incident, node))
             reason = f"{_mark(action)} {incident.kind} in job {incident.job}{codes}"
             await slurm.drain(node.name, reason)
         elif not node.reason.startswith(_mark(action)):
-            raise ServiceError(_taken(node))
+            raise RefusedError(_taken(node))
 
     async def undo(self, action: Action) -> str | None:
         node = (await slurm.nodes()).get(action.target)
@@ -73,7 +73,7 @@ class Requeue:
     async def act(self, action: Action, incident: Incident) -> None:
         job = await slurm.job(action.target)
         if job is None:
-            raise ServiceError("Slurm no longer knows the job")
+            raise RefusedError("Slurm no longer knows the job")
         # Otherwise an earlier call has requeued it, or it has ended.
         if job.state == "RUNNING" and _ran_during(job, incident):
             await slurm.requeue(job.id)

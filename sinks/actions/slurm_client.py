@@ -7,12 +7,14 @@ import re
 from typing import NamedTuple
 
 from rankwatch.errors import ServiceError
+from rankwatch.security import RefusedError
 from rankwatch.text import printable
 
 _TIMEOUT_S = 20
 _NODE = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 """One node: no list, no range, no option, and not Slurm's word for all of them."""
 _JOB = re.compile(r"[0-9]{1,10}([_+][0-9]{1,10})?")
+_FINAL = re.compile(r"Invalid|denied|disabled|Only batch jobs")
 _FILTERS = ("SQUEUE_", "SINFO_", "SCONTROL_")
 """Variables by which a user changes what the commands show."""
 
@@ -84,7 +86,7 @@ async def _update(node: str, *changes: str) -> None:
 
 def _checked(name: str, form: re.Pattern[str]) -> str:
     if not form.fullmatch(name):
-        raise ServiceError(f"{printable(name[:80])!r} is not the name of one Slurm node or job")
+        raise RefusedError(f"{printable(name[:80])!r} is not the name of one Slurm node or job")
     return name
 
 
@@ -99,7 +101,7 @@ async def _run(*words: str) -> str:
             stderr=asyncio.subprocess.PIPE,
         )
     except OSError as error:
-        raise ServiceError(f"cannot run Slurm's {words[0]}: {error.strerror}") from None
+        raise RefusedError(f"cannot run Slurm's {words[0]}: {error.strerror}") from None
     try:
         out, err = await asyncio.wait_for(process.communicate(), _TIMEOUT_S)
     except asyncio.TimeoutError:
@@ -110,5 +112,6 @@ async def _run(*words: str) -> str:
                 process.kill()
     if process.returncode:
         why = " ".join((err or out).decode(errors="replace").split())[:200]
-        raise ServiceError(f"Slurm's {words[0]} failed: {printable(why)}")
+        failure = RefusedError if _FINAL.search(why) else ServiceError
+        raise failure(f"Slurm's {words[0]} failed: {printable(why)}")
     return out.decode(errors="replace").removesuffix("\n")

@@ -13,11 +13,13 @@ import sys
 import time
 from pathlib import Path
 
+from rankwatch.producers.capture.runtime.dumps import Dumps
+
 launch, ranks, fate = sys.argv[1:]
 job, host = os.environ["RANKWATCH_JOB"], socket.gethostname()
 folder = Path(os.environ["RANKWATCH_TRACE_DIR"], job)
 folder.mkdir(exist_ok=True)
-traces = {}
+traces, dumps = {}, []
 for rank in map(int, ranks.split(",")):
     path = folder / f"rank{rank}.jsonl"
     path = path.with_stem(f"rank{rank}-2") if path.exists() else path
@@ -37,7 +39,9 @@ def stop(number, _):
 signal.signal(signal.SIGTERM, stop)
 for rank in traces:
     meta = {"job": job, "launch": launch, "host": host, "pid": os.getpid()}
-    write([rank], "meta", v=1, rank=rank, world=2, proc=os.urandom(8).hex(), **meta)
+    meta.update(rank=rank, world=2, proc=os.urandom(8).hex())
+    write([rank], "meta", v=1, **meta)
+    dumps.append(Dumps(None, meta, str(folder.parent)))
 write([0, 1], "group", group="world", ranks=[0, 1])
 call = {"cat": "coll", "name": "all_reduce", "group": "world"}
 for step in range(20):
@@ -60,4 +64,6 @@ if fate == "crash":
 while True:
     write([0], "hb", id=41)
     write([1], "hb", id=40)
+    for of_rank in dumps:
+        of_rank.look(time.monotonic())
     time.sleep(0.5)
