@@ -25,7 +25,6 @@ class Orders:
     def __init__(self, run: Run, launches: Sequence[Launch], channel: Channel) -> None:
         """`launches` grows as the command's ranks are found."""
         self._run, self._launches, self._channel = run, launches, channel
-        self._follows = False
         step = [run.env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
         self._step = [(job_name(run.env), *step)] if all(step) else []
         """What a node that has no rank yet shares with its peers."""
@@ -40,16 +39,11 @@ class Orders:
         def keep_looking() -> None:
             while not self._channel.stop_code:
                 time.sleep(_POLL_S)
-                self._look()
+                self.look()
 
-        self._follows = True
         threading.Thread(target=keep_looking, name="orders", daemon=True).start()
 
-    def last_look(self) -> None:
-        if self._follows:
-            self._look()
-
-    def _look(self) -> None:
+    def look(self) -> None:
         """Passes an order on to the supervisor, if there is one."""
         with contextlib.suppress(OSError):
             # Opening the folder makes NFS forget that a name was missing.

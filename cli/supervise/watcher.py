@@ -30,11 +30,12 @@ def watch(run: Run, pid: int, channel: Channel, scratch: Path) -> int:
     """Watches the command `pid`. The result is 0 unless a failure is still to be reported."""
     traces = OwnTraces(run, pid)
     election = orders = None
+    obeys = False
     try:
         settings = _settings(run)
         if settings and settings.on_hang == "stop":
             orders = Orders(run, traces.launches, channel)
-            if not (settings.act_dry_run or settings.shadow):
+            if obeys := not (settings.act_dry_run or settings.shadow):
                 orders.follow()
         if settings and await_rank(run, traces, channel.has_ended):
             candidate = Election(run, traces.launches[0])
@@ -54,8 +55,8 @@ def watch(run: Run, pid: int, channel: Channel, scratch: Path) -> int:
         if election:
             election.close()  # The others have the same settings, and would each fail in turn.
     finally:
-        if orders:
-            orders.last_look()
+        if orders and obeys:  # The command may have ended since its peers were stopped.
+            orders.look()
         shutil.rmtree(scratch, ignore_errors=True)
     return 0
 
