@@ -132,10 +132,8 @@ def test_slurm_must_confirm_each_target_and_nothing_happens_twice(slurm, tmp_pat
     assert [t for t in asyncio.run(drain.targets(incident)) if not t.refusal] == [Target("n1")]
     for name in (f"other-{job}", "a|b-999999", "llama"):
         forged = replace(incident, job=name)
-        assert all(
-            t.refusal
-            for t in [*asyncio.run(drain.targets(forged)), *asyncio.run(requeue.targets(forged))]
-        )
+        for actuator in (drain, requeue):
+            assert {bool(t.refusal) for t in asyncio.run(actuator.targets(forged))} == {True}
 
     action = Action(id="a", kind="drain", target="n1", job="", incident="i", state="begun", at_ns=0)
     for _ in range(2):

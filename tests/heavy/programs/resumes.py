@@ -10,8 +10,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 CHECKPOINT = Path("checkpoint.pt")
 
+
+class Net(torch.nn.Linear):
+    def forward(self, inputs):
+        if dist.get_rank() == 1 and step == 25 and not first:
+            if kernel_log := os.environ.get("XID_TO"):
+                with open(kernel_log, "a") as log:
+                    log.write("NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n")
+            time.sleep(900)
+        time.sleep(0.03)
+        return super().forward(inputs)
+
+
 dist.init_process_group("gloo")
-model = DistributedDataParallel(torch.nn.Linear(8, 1))
+model = DistributedDataParallel(Net(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 first = 0
 if CHECKPOINT.exists():
@@ -23,13 +35,6 @@ print(
 for step in range(first, 40):
     if dist.get_rank() == 0 and step and step % 10 == 0:
         torch.save((step, model.state_dict()), CHECKPOINT)
-    if dist.get_rank() == 1 and step == 25 and not first:
-        if kernel_log := os.environ.get("XID_TO"):
-            with open(kernel_log, "a") as log:
-                log.write(f"NVRM: Xid (PCI:0000:3b:00): 79, pid={os.getpid()}, name=python, ")
-                log.write("GPU has fallen off the bus.\n")
-        time.sleep(900)  # stuck
-    time.sleep(0.03)
     model(torch.randn(4, 8)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
