@@ -28,6 +28,7 @@ from rankwatch.sinks.redis.connection import connect, embedded
 from rankwatch.sinks.redis.handover import Handover
 from rankwatch.sinks.redis.ledger import Ledger
 from rankwatch.sinks.redis.overrides import Overrides
+from rankwatch.sinks.redis.silences import Silences
 from rankwatch.sinks.redis.store import RedisStore
 from rankwatch.sinks.web.server import listening
 from rankwatch.status import JobReport
@@ -46,6 +47,7 @@ class Running:
     engine: Engine
     ledger: Ledger
     notices: Notices
+    silences: Silences
     rules_for: Callable[[str], Rules]
 
 
@@ -88,7 +90,8 @@ async def watch(
         stack.push_async_callback(engine.settle)  # A job that has crashed ends `run --watch`.
         if on_start:
             records = Ledger(client, settings), Notices(private, settings)
-            on_start(Running(agents, engine, *records, overrides.rules_for))
+            silences = Silences(client, settings)
+            on_start(Running(agents, engine, *records, silences, overrides.rules_for))
         await first_to_end(
             agents.run(),
             _follow(tailer, polled, agents, settings.poll_s),
