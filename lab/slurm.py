@@ -29,7 +29,7 @@ TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/slurmctld.pid

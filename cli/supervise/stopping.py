@@ -12,6 +12,7 @@ from rankwatch.cli.supervise.evidence import Evidence
 from rankwatch.cli.supervise.orders import GIVE_UP, RESTART, Orders, Restarts
 from rankwatch.cli.supervise.processes import say
 from rankwatch.cli.supervise.traces import Run
+from rankwatch.errors import RankwatchError
 from rankwatch.incidents import Action, Change, Incident
 from rankwatch.lifecycle import Kind, State
 from rankwatch.rules import Rules
@@ -49,6 +50,7 @@ class Stopping:
         self._recordings: dict[str, Recording] = {}
         self._revisions: dict[str, int] = {}
         self._handled: set[str] = set()
+        self._spared: str | None = None
         self._task: asyncio.Task[None] | None = None
 
     def on_change(self, change: Change) -> None:
@@ -90,6 +92,12 @@ class Stopping:
 
     async def _stop(self, running: Running, incident: Incident, paths: list[str]) -> None:
         job = incident.job
+        if await _is_silenced(running, job):
+            if self._spared != incident.id:
+                _say(f"job {job} is not stopped while it is silenced")
+            self._spared = incident.id
+            self._handled.discard(incident.id)
+            return
         report = self._reports[job][0]
         held = duration(report.status.updated_ns - incident.started_ns)
         why = f"a {incident.kind} has held job {job} for {held}"
@@ -173,6 +181,14 @@ class Stopping:
         for error in filter(None, await asyncio.gather(*waits, return_exceptions=True)):
             _say(f"the stop is not fully recorded: {str(error) or 'Redis does not answer'}")
         return incident
+
+
+async def _is_silenced(running: Running, job: str) -> bool:
+    try:
+        silences = await asyncio.wait_for(running.silences.active(), _RECORD_S)
+    except (RankwatchError, asyncio.TimeoutError):
+        return False
+    return any(silence.matches(job) for silence in silences)
 
 
 def _uncounted(error: OSError) -> tuple[int, str]:

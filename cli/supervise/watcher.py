@@ -70,8 +70,9 @@ def _settings(run: Run) -> Settings | None:
         if is_first_task():
             raise
         return None
-    if settings.log_level.lower() == "info":  # The job's log is for verdicts.
+    if settings.log_level.lower() == "info":  # The job's log is for verdicts and actions.
         logging.getLogger("rankwatch").setLevel(logging.WARNING)
+        logging.getLogger("rankwatch.sinks.actions.notices").setLevel(logging.INFO)
     return settings
 
 

@@ -88,7 +88,8 @@ def test_all_nodes_exit_with_75_until_the_restarts_are_used_up_and_a_dry_run_goe
     assert [run.wait(90) for run in (*nodes, spent)] == [75, 75, 76]
     assert "hung again after 1 restart, and act_max_restarts is 1" in spent.err
     log = nodes[0].err + nodes[1].err
-    assert log.count("stopping the job") == log.count("restart 1 of at most 1") == 1
+    assert log.count("stopping the job") == log.count("Done: stop llama") == 1
+    assert "restart 1 of at most 1" in log
     folder = Path(re.search("the evidence is in (.*)", log)[1])
     (action,) = orjson.loads((folder / "incident.json").read_bytes())["actions"]
     assert (action["kind"], action["state"]) == ("stop", "done")

@@ -99,6 +99,7 @@ def test_a_node_with_an_xid_is_drained_before_the_requeue_until_the_undo(
     assert not slurm.kernel_log("n1").read_text()
     ((node, reason),) = reasons(slurm).items()
     assert node == "n2"
+    assert job.log.index("Done: drain n2") < job.log.index("stopping the job")
     assert re.fullmatch(rf"rankwatch \w+: hang in job llama-{job.id}, .*79", reason)
 
     listing = spawn("actions", "--json", env=ledger)
