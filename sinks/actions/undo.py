@@ -23,6 +23,8 @@ async def undo(client: Redis, settings: Settings, name: str) -> Action:
     # One that has failed may still have reached the cluster.
     if action.dry_run or action.state == "refused" or not action.target:
         raise RankwatchError(f"{name} changed nothing, so there is nothing to undo")
+    if action.kind == "stop":
+        raise RankwatchError(f"{name} ended a job, which cannot be taken back")
     (actuator,) = configured_actuators(replace(settings, act=action.kind))
     if why_not := await actuator.undo(action):
         raise RankwatchError(f"{name} was not undone: {why_not}")
