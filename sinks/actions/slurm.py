@@ -52,7 +52,7 @@ class Drain:
         if node is None:
             return "Slurm no longer knows the node"
         if not node.reason:
-            return "the node is in service already"
+            return None
         if not node.reason.startswith(_mark(action)):
             return f"the node is now out of service for another reason: {node.reason}"
         await slurm.resume(node)

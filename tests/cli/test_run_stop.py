@@ -1,5 +1,6 @@
 """`rankwatch run --watch --on-hang stop`, without PyTorch."""
 
+import asyncio
 import os
 import re
 import sys
@@ -17,7 +18,10 @@ from rankwatch.cli.supervise.stopping import overdue
 from rankwatch.cli.supervise.traces import Run, folder_time
 from rankwatch.incidents import Incident
 from rankwatch.rules import Rules
+from rankwatch.settings import Settings
+from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.history import History
+from rankwatch.sinks.redis.silences import Silences
 from rankwatch.status import JobReport, JobStatus
 from rankwatch.units import SECOND
 
@@ -72,19 +76,29 @@ def test_on_hang_needs_watch(spawn, tmp_path):
 
 
 def test_all_nodes_exit_with_75_until_the_restarts_are_used_up_and_a_dry_run_goes_on(
-    spawn, tmp_path
+    spawn, tmp_path, redis_server, prefix
 ):
     def start(job, ranks, **env):
         flags = ["--watch", "--on-hang", "stop", "--job", job, "--dir", tmp_path]
         env = {**FAST, "RANKWATCH_ACT_MAX_RESTARTS": 1, **env}
         return spawn("run", *flags, "--", sys.executable, RANKS, "a", ranks, "hang", env=env)
 
+    async def silences(call):
+        settings = Settings(redis=redis_server.url, prefix=prefix)
+        async with connect(settings) as client:
+            await call(Silences(client, settings))
+
+    asyncio.run(silences(lambda stored: stored.add("spent", 600)))
     dry = start("dry", "0,1", RANKWATCH_ACT_DRY_RUN="true")
     restarts = {
         job: Restarts(Run(tmp_path, {"RANKWATCH_JOB": job}, 0)) for job in ("llama", "spent", "dry")
     }
     restarts["spent"].add()
-    spent, nodes = start("spent", "0,1"), [start("llama", rank) for rank in "01"]
+    spent = start("spent", "0,1", RANKWATCH_REDIS=redis_server.url, RANKWATCH_PREFIX=prefix)
+    nodes = [start("llama", rank) for rank in "01"]
+    wait_until(lambda: "not stopped while it is silenced" in spent.err, 90)
+    assert "stopping the job" not in spent.err
+    asyncio.run(silences(lambda stored: stored.lift("spent")))
     assert [run.wait(90) for run in (*nodes, spent)] == [75, 75, 76]
     assert "hung again after 1 restart, and act_max_restarts is 1" in spent.err
     log = nodes[0].err + nodes[1].err

@@ -46,7 +46,9 @@ class Job:
 
     def wait_for(self, state, restarts):
         try:
-            wait_until(lambda: shown(self.slurm, self.id) == (state, restarts), 150, state)
+            ends = (state, restarts), ("FAILED", 1)
+            wait_until(lambda: shown(self.slurm, self.id) in ends, 150, state)
+            assert shown(self.slurm, self.id) == (state, restarts)
         finally:
             print(self.log)
 

@@ -33,7 +33,7 @@ print(
     f"rank {dist.get_rank()} starts at step {first} on {os.uname().nodename}\n", end="", flush=True
 )
 for step in range(first, 40):
-    if dist.get_rank() == 0 and step and step % 10 == 0:
+    if dist.get_rank() == 0 and step > first and step % 10 == 0:
         torch.save((step, model.state_dict()), CHECKPOINT)
     model(torch.randn(4, 8)).square().mean().backward()
     optimizer.step()
