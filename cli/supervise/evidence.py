@@ -132,8 +132,8 @@ class Evidence:
             "procs": [trace.meta.proc for trace in asked],
             "max_bytes": min(_MAX_DUMP_BYTES, _MAX_ALL_DUMPS_BYTES // len(asked)),
         }
-        launches = {t.meta.launch for t in asked if (t.meta.launch or "none").isalnum()}
-        requests = [Path(dumps.request_path(str(self._traces), launch)) for launch in launches]
+        launches = {(trace.meta.job, trace.meta.launch) for trace in asked}
+        requests = [Path(dumps.request_path(str(self._traces), *launch)) for launch in launches]
         answers = Path(dumps.answer_path(str(self.folder), 0)).parent
         answers.mkdir()
         alive_since = folder_time(self._traces) - _ALIVE_S

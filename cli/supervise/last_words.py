@@ -26,6 +26,7 @@ class _Meta(msgspec.Struct):
     ts: int
     host: str
     proc: str | None = None
+    job: str | None = None
     launch: str | None = None
 
 

@@ -15,9 +15,9 @@ def ask(tmp_path, procs=("p",), **recorders):
     folder = tmp_path / ".evidence" / "stop"
     folder.mkdir(parents=True)
     request = {"folder": "stop", "procs": procs, "max_bytes": 100}
-    Path(request_path(str(tmp_path), "a")).write_text(json.dumps(request))
+    Path(request_path(str(tmp_path), "llama", "a")).write_text(json.dumps(request))
     torch = SimpleNamespace(_C=SimpleNamespace(_distributed_c10d=SimpleNamespace(**recorders)))
-    Dumps(torch, {"rank": 3, "proc": "p", "launch": "a"}, str(tmp_path)).look(1)
+    Dumps(torch, {"rank": 3, "proc": "p", "job": "llama", "launch": "a"}, str(tmp_path)).look(1)
     return folder
 
 

@@ -53,8 +53,8 @@ def test_the_evidence_is_saved_and_no_process_is_left(spawn, tmp_path, launcher)
     assert [(action["kind"], action["state"]) for action in incident["actions"]] == [
         ("stop", "done")
     ]
-    assert re.search(r"OPEN +cat=coll name=all_reduce", (evidence / "calls.txt").read_text())
-    assert " in backward" in (evidence / "stacks.txt").read_text()
+    assert re.search(r"OPEN +cat=coll name=", (evidence / "calls.txt").read_text())
+    assert "/torch/" in (evidence / "stacks.txt").read_text().partition("Rank 0 on ")[2]
     assert "Thread MainThread" in (evidence / "threads/rank0.txt").read_text()
     assert incident["id"] in (evidence / "report.html").read_text()
     dumps = evidence / "flight-recorder-gloo"

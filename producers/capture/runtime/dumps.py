@@ -6,6 +6,7 @@ has been given up, and it runs in a thread of its own, after the stacks are safe
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import sys
@@ -23,9 +24,10 @@ _MAX_REQUEST_BYTES = 1 << 16
 _MAX_THREADS_CHARS = 1 << 17
 
 
-def request_path(traces: str, launch: str | None) -> str:
+def request_path(traces: str, job: str | None, launch: str | None) -> str:
     """The request is JSON: the `folder` beside it, the `procs` it asks, and `max_bytes` a dump."""
-    return os.path.join(traces, EVIDENCE, f".request-{launch}")
+    key = hashlib.sha256(ascii((job, launch)).encode()).hexdigest()[:16]
+    return os.path.join(traces, EVIDENCE, f".request-{key}")
 
 
 def answer_path(folder: str, rank: int) -> str:
@@ -35,7 +37,7 @@ def answer_path(folder: str, rank: int) -> str:
 class Dumps:
     def __init__(self, torch: Any, meta: dict[str, Any], traces: str) -> None:
         self._torch, self._rank, self._proc = torch, meta["rank"], meta["proc"]
-        self._request = request_path(traces, meta["launch"])
+        self._request = request_path(traces, meta.get("job"), meta.get("launch"))
         self._answered: str | None = None
         self._due = 0.0
 
