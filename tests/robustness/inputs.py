@@ -70,8 +70,6 @@ INPUTS = {
     "ras-json": ras.sample("rank1-behind.json") + ras.sample("rank2-killed.json"),
     **TELEMETRY,
     "kernel-log": test_kernel_log.SAMPLE,
-    "node-facts": b'{"node_fact":{"ev":"fault","ts":5,"code":"xid-79","part":"gpu",'
-    b'"effect":"stops","text":"fell","pci":"0:5d:0"},"source":"kernel-log","host":"n1"}\n',
     "inspector-verbose": inspector(0, 50, 20, verbose=True) + inspector(1, 90, 5, p2p=_P2P),
 }
 

@@ -2,6 +2,5 @@
 
 from rankwatch.producers.formats.base.format import Reader
 from rankwatch.producers.formats.node.kernel_log import KernelLogReader
-from rankwatch.producers.formats.node.shared import SharedFactsReader
 
-READERS: tuple[type[Reader], ...] = (SharedFactsReader, KernelLogReader)
+READERS: tuple[type[Reader], ...] = (KernelLogReader,)

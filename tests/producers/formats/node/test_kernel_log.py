@@ -9,15 +9,11 @@ from pathlib import Path
 import orjson
 import pytest
 
-from lab.processes import wait_until
 from rankwatch.batches import Origin
 from rankwatch.producers.formats.decoder import Decoder
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.node.feed import Feed
 from rankwatch.producers.node.kernel import KernelLog
-from rankwatch.producers.node.sharing import sharing
-from rankwatch.producers.tailer import Tailer
-from rankwatch.settings import Settings
 from rankwatch.units import SECOND
 from tests.support import logs
 
@@ -170,13 +166,3 @@ def test_without_the_right_it_says_once_what_it_needs(tmp_path, monkeypatch, cap
         patch.setattr(os, "open", refuse)
         assert not news() + news()
     assert caplog.text.count("CAP_SYSLOG") == 1
-
-
-def test_a_nodes_facts_reach_a_tailer_through_a_shared_folder(tmp_path):
-    (path := tmp_path / "kern.log").write_text(f"2027-01-15T08:00:00,0+00:00 {XID}\n")
-    tailer = Tailer([tmp_path / "nodes"], identity=Identity(Origin(node="n1"), fixed_job="llama"))
-    with sharing(Settings(kernel_log=str(path), node="n2"), tmp_path / "nodes"):
-        [batch] = wait_until(tailer.poll, what="the fact")
-    tailer.close()
-    [chunk] = batch.chunks
-    assert (batch.job, chunk.meta.node, chunk.events[0].code) == ("(node)", "n2", "xid-79")
