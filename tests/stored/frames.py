@@ -18,6 +18,7 @@ READERS = {
     "columns.bin": lambda frame: BATCHES.encode(BATCHES.decode(frame)),
     "sheet.bin": lambda frame: WINDOWS.encode(WINDOWS.decode(frame)),
     "pulse.bin": lambda frame: WINDOWS.encode(WINDOWS.decode(frame)),
+    "nodes.bin": lambda frame: WINDOWS.encode(WINDOWS.decode(frame)),
     "join.bin": lambda frame: Joiner(snapshot=frame).snapshot(),
     "detect.bin": lambda frame: Judge(lambda job: Rules(), frame).snapshot(),
 }

@@ -16,19 +16,22 @@ from msgspec.structs import replace
 from lab.dense_job import write_job
 from lab.slack import FakeSlack
 from rankwatch.batches import Origin
+from rankwatch.events import Fault, Gauge
+from rankwatch.incidents import Action
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.tailer import Tailer
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.alert_log import AlertLog
 from rankwatch.sinks.redis.connection import connect
 from rankwatch.sinks.redis.layout import DeliveryError
+from rankwatch.sinks.redis.ledger import Ledger, Record
 from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.silences import Silences
 from rankwatch.streams.detect.judge import Judge
 from rankwatch.streams.join.joiner import Joiner
 from rankwatch.streams.join.sheets import merged
 from rankwatch.units import SECOND
-from rankwatch.windows import Pulse
+from rankwatch.windows import NodeNews, NodeReport, Pulse
 from rankwatch.wire import BATCHES, WINDOWS, frames
 from scripts.localservices import Redis
 from tests.sinks.conftest import Installation
@@ -47,6 +50,8 @@ WORLD, SLOW, HUNG = 4, 1, 3
 STEPS, HANG_S, LATER_STEPS = 30, 64, 3
 STORED_S = STEPS + HANG_S - 1
 MS = SECOND // 1000
+FAULT = Fault(START_NS, "xid-79", "gpu", "stops", "fell off the bus", "reboot", pci="0:5d:0")
+NEWS = NodeNews([NodeReport("n1", "node-a", "research", [FAULT], [Gauge(START_NS, "t", "0", 1)])])
 
 
 class Stages:
@@ -102,6 +107,7 @@ def write_samples(folder):
     dense, sheet, dense_spans = _dense_job()
     facts = {
         "dense_spans": dense_spans,
+        "actions": [["drain", "node-a", "done"]],
         "now_ns": stages.now_ns,
         "spans": report.status.spans,
         "incidents": {incident.kind: incident.id for incident in report.status.incidents},
@@ -114,6 +120,7 @@ def write_samples(folder):
         "columns.bin": dense,
         "sheet.bin": sheet,
         "pulse.bin": WINDOWS.encode(Pulse([0, 3])),
+        "nodes.bin": WINDOWS.encode(NEWS),
         "join.bin": stages.joiner.snapshot(),
         "detect.bin": stages.judge.snapshot(),
         "fields.txt.gz": gzip.compress("\n".join(shapes.fields()).encode(), mtime=0),
@@ -184,6 +191,10 @@ async def _fill_redis(settings, stages, report):
         async with workers(redis):
             await logged(redis, 2 * (len(heard) + 1))
         await lease.save(stages.judge.snapshot(), 186, [escalation])
+        ledger, hang = Ledger(client, settings), escalation.incident
+        what = {"kind": "drain", "target": "node-a", "job": JOB, "incident": hang.id}
+        action = Action(id="0123456789ab", state="begun", at_ns=stages.now_ns, **what)
+        await ledger.move(await ledger.admit(Record(action, hang, 1), "node"), "done")
         return await redis_dump.dump(client)
 
 

@@ -5,13 +5,14 @@ from msgspec import inspect
 from rankwatch.batches import Batch
 from rankwatch.streams.detect.job import Job
 from rankwatch.streams.join import joiner
-from rankwatch.windows import Pulse, Sheet, Totals, Windows
+from rankwatch.windows import NodeNews, Pulse, Sheet, Totals, Windows
 
 SHAPES = {
     "events.bin": Batch,
     "windows.bin": Windows,
     "sheet.bin": Sheet,
     "pulse.bin": Pulse,
+    "nodes.bin": NodeNews,
     "join.bin": joiner._State,
     "detect.bin": dict[str, Job],
 }

@@ -53,7 +53,7 @@ def test_a_new_field_in_every_record_is_passed_over(name):
     assert unpacked(READERS[name](repacked(frame, tree))) == unpacked(frame)
 
 
-@pytest.mark.parametrize("name", sorted(SHAPES.keys() - {"pulse.bin", "sheet.bin"}))
+@pytest.mark.parametrize("name", sorted(SHAPES.keys() - {"nodes.bin", "pulse.bin", "sheet.bin"}))
 def test_the_optional_fields_of_any_record_may_be_missing(name):
     kinds = {shape.cls for _, shape in opened(name)[2]}
     assert len(kinds) > 5

@@ -13,6 +13,7 @@ from rankwatch.settings import Settings
 from rankwatch.sinks.redis import handover
 from rankwatch.sinks.redis.alert_log import recent_alerts
 from rankwatch.sinks.redis.connection import connect
+from rankwatch.sinks.redis.ledger import Ledger
 from rankwatch.sinks.redis.overrides import Overrides
 from rankwatch.sinks.redis.silences import Silences
 from rankwatch.streams.detect.judge import Judge
@@ -140,6 +141,8 @@ async def read_everything(redis, facts):
     assert (await queries.notable_ranks(JOB, 1))[0].state == "culprit"
     assert {i.id for i in (await queries.incidents()).items} == set(facts["incidents"].values())
     assert [culprit.host for culprit in await queries.repeat_culprits()] == ["node-a"]
+    actions = await Ledger(client, settings).recent(9)
+    assert [[a.kind, a.target, a.state] for a in actions] == facts.get("actions", [])
     assert await queries.workers()
     assert [error.reason for error in await queries.delivery_errors()] == ["channel_not_found"]
     assert {record.job for record in await recent_alerts(client, settings, 99)} == {
