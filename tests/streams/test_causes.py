@@ -217,3 +217,14 @@ def test_a_fault_that_the_job_runs_on_from_is_information_and_few_ranks_are_read
     job.stall()
     job.wait(8)
     assert verdict(job) == UNEXPLAINED
+
+
+@pytest.mark.parametrize("neighbour", ["host-1", "host-2"])
+def test_a_lost_gpu_is_blamed_and_not_those_that_missed_it_first(neighbour):
+    job = on_gpus()
+    job.stall()
+    tell(job, neighbour, xid(job, 74, gpu=0))
+    job.wait(3)
+    tell(job, "host-1", xid(job, 79))
+    job.wait(8)
+    assert verdict(job) == ([3], ["node-1"], "infrastructure")

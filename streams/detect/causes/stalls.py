@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rankwatch.hardware import OOM_KILL
+from rankwatch.hardware import OOM_KILL, RECOVERY
 from rankwatch.incidents import Incident
 from rankwatch.lifecycle import Cause, Domain, Kind
 from rankwatch.streams.detect.causes.explanation import (
@@ -20,6 +20,7 @@ _BEFORE_NS = 10 * SECOND
 _AFTER_NS = 120 * SECOND
 """A driver reports some faults only once its own timeouts have run out."""
 _SLACK_NS = SECOND
+_GONE = ("xid-79", "off_the_bus")
 _ON_THE_WIRE = (Cause.NEVER_FINISHED, Cause.NODE_LOST, Cause.NETWORK, Cause.PEER_LOST)
 _PROGRAM_ADVICE = (
     "The driver points at the program, not the GPU. Run it with CUDA_LAUNCH_BLOCKING=1 or under "
@@ -95,17 +96,21 @@ def _is_its_own(hit: Hit) -> bool:
 
 def _earliest(hits: list[Hit]) -> list[Hit]:
     """The faults of each host's first GPU to fail. Its NVLinks then fail on its neighbours."""
+    causes = hits
+    if any(hit.fault.code in _GONE for hit in hits):
+        # Its links may be missed before it is, and they may lead to other hosts.
+        causes = [hit for hit in hits if not _may_be_a_neighbours(hit)]
     first_ns: dict[str, int] = {}
-    for seat, fault, _ in hits:
+    for seat, fault, _ in causes:
         first_ns[seat.name] = min(fault.ts, first_ns.get(seat.name, fault.ts))
-    early = [hit for hit in hits if hit.fault.ts - first_ns[hit.seat.name] < _SLACK_NS]
-    broken = {hit.seat.name for hit in early if not _is_of_a_link(hit)}
-    ranks = {h.seat.rank for h in early if not _is_of_a_link(h) or h.seat.name not in broken}
+    early = [hit for hit in causes if hit.fault.ts - first_ns[hit.seat.name] < _SLACK_NS]
+    broken = {hit.seat.name for hit in early if not _may_be_a_neighbours(hit)}
+    ranks = {h.seat.rank for h in early if not _may_be_a_neighbours(h) or h.seat.name not in broken}
     return [hit for hit in hits if hit.seat.rank in ranks]
 
 
-def _is_of_a_link(hit: Hit) -> bool:
-    return "NVLink" in hit.fault.text or hit.fault.code == "xid-154"
+def _may_be_a_neighbours(hit: Hit) -> bool:
+    return "NVLink" in hit.fault.text or hit.fault.code == RECOVERY
 
 
 def _of_the_program(
