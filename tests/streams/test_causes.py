@@ -228,3 +228,15 @@ def test_a_lost_gpu_is_blamed_and_not_those_that_missed_it_first(neighbour):
     tell(job, "host-1", xid(job, 79))
     job.wait(8)
     assert verdict(job) == ([3], ["node-1"], "infrastructure")
+
+
+@pytest.mark.parametrize(
+    ("after_s", "expected"), [(1, ([3], ["node-1"], "workload")), (40, UNEXPLAINED)]
+)
+def test_a_page_fault_long_into_a_hang_did_not_cause_it(after_s, expected):
+    job = on_gpus()
+    job.stall()
+    job.wait(after_s)
+    tell(job, "host-1", xid(job, 31))
+    job.wait(8)
+    assert verdict(job) == expected

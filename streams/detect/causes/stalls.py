@@ -44,6 +44,10 @@ def is_timely(hit: Hit, incident: Incident, before_ns: int) -> bool:
     if hit.fault.code == OOM_KILL:  # A node that is short of memory may freeze first.
         until_ns = seat.last_ns + (_SLACK_NS if seat.exited else _AFTER_NS)
         return seat.pid == hit.fault.pid and hit.lies_in(seat.last_ns - _BEFORE_NS, until_ns)
+    waits = incident.kind == Kind.HANG and seat.rank not in incident.culprits
+    if waits and hit.fault.effect == "program":
+        # These are logged at once. A later one comes of aborting the call that hangs.
+        return hit.lies_in(seat.stopped_ns - before_ns, seat.stopped_ns + before_ns)
     until_ns = seat.stopped_ns + _AFTER_NS
     if seat.exited or incident.kind == Kind.CRASH:
         # A rank that gave up on a call died of what happened as it entered, and not of its exit.
