@@ -240,3 +240,15 @@ def test_a_page_fault_long_into_a_hang_did_not_cause_it(after_s, expected):
     tell(job, "host-1", xid(job, 31))
     job.wait(8)
     assert verdict(job) == expected
+
+
+@pytest.mark.parametrize(("hot", "domain"), [([3], "infrastructure"), (range(8), "unknown")])
+def test_without_clocks_throttling_counts_only_if_the_peers_have_none(hot, domain):
+    job = on_gpus()
+    for _ in range(16):
+        job.pause(3, 0.5)
+    for rank in range(8):
+        gauge = Gauge(job.now, "throttled_by_heat", f"GPU-{uuid(rank)}", float(rank in hot))
+        tell(job, f"host-{rank // 2}", gauge)
+    job.pause(3, 0.5)
+    assert verdict(job) == ([3], ["node-1"], domain)

@@ -28,7 +28,13 @@ def explain_straggler(
 ) -> Explanation | None:
     usual_mhz = _typical(machines, peers, hardware.CLOCK_MHZ)
     usual_c = _typical(machines, peers, hardware.HEAT_C)
-    found = [each for seat in seats if (each := _throttled(machines, seat, usual_mhz, usual_c))]
+    reasons = hardware.THROTTLED_BY_HEAT, hardware.THROTTLED_BY_HARDWARE
+    all_throttled = any(_typical(machines, peers, reason) for reason in reasons)
+    found = [
+        each
+        for seat in seats
+        if (each := _throttled(machines, seat, usual_mhz, usual_c, all_throttled))
+    ]
     if blamed := [each for each in found if each.strength is Strength.GPU]:
         first = blamed[0]
         for other in blamed[1:]:
@@ -67,11 +73,17 @@ def _slows(hit: Hit, age_ns: int) -> bool:
 
 
 def _throttled(
-    machines: Machines, seat: Seat, usual_mhz: float | None, usual_c: float | None
+    machines: Machines,
+    seat: Seat,
+    usual_mhz: float | None,
+    usual_c: float | None,
+    all_throttled: bool,
 ) -> Explanation | None:
     mhz, heat = _read(machines, seat, hardware.CLOCK_MHZ), _read(machines, seat, hardware.HEAT_C)
     under = 1 - mhz / usual_mhz if mhz is not None and usual_mhz else None
     if under is not None and under < _WELL_UNDER:
+        return None
+    if under is None and all_throttled:  # Only the clocks could set it apart from its peers.
         return None
     by_heat = _read(machines, seat, hardware.THROTTLED_BY_HEAT)
     is_hot = heat is not None and usual_c is not None and heat >= max(_HOT_C, usual_c + _HOTTER_C)
