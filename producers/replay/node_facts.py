@@ -125,7 +125,14 @@ class NodeFacts:
             parts = {name[start:end] for start, _ in words for _, end in words}
             if found := parts & self._hosts.keys():
                 return self._hosts[max(sorted(found), key=len)]
+            shapes = {_shape(host) for host in self._hosts if not host.isdecimal()}
+            if others := [part for part in parts if _shape(part) in shapes]:
+                return max(sorted(others), key=len)  # Such as node-7, beside a job on node-1.
         return next(iter(self._machines)) if len(self._machines) == 1 else None
+
+
+def _shape(host: str) -> str:
+    return re.sub(r"\d+", "0", host)
 
 
 def _in_words(fault: Fault, host: str | None) -> str:

@@ -200,3 +200,15 @@ def test_watch_names_a_throttled_gpu_and_a_port(tmp_path):
         assert_causes_are_named(incidents, exporter, slow, counter)
         assert watch.stop() == 0
         assert "Traceback" not in watch.err
+
+
+@pytest.mark.parametrize(
+    ("file", "hosts"), [("dmesg-gpu-07.txt", []), ("gpu-07/dmesg", []), ("dmesg.1", ["gpu-01"])]
+)
+def test_another_hosts_log_is_not_taken_for_that_of_the_jobs_only_host(tmp_path, file, hosts):
+    job = Job(tmp_path, "stuck", START, ["gpu-01"] * 2).run_until(START + 10 * SECOND)
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(xid(job.now, None, 79))
+    job.hang_until(job.now + 8 * SECOND)
+    [hang] = analyze(tmp_path)[0]
+    assert hang.hosts == hosts
