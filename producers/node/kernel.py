@@ -41,6 +41,7 @@ class KernelLog:
         self._is_old = True
         self._rest = b""
         self._trouble: int | None = None
+        self._splitter = stamps.Splitter()
         self._messages: dict[str | None, Messages] = {}
 
     def run(self, stopped: threading.Event) -> None:
@@ -110,7 +111,7 @@ class KernelLog:
         if not WORDS.search(text):
             return
         try:
-            line = stamps.split(text) or stamps.Line(text)
+            line = self._splitter.split(text)
         except ValueError as error:
             log.warning("skipped a line of %s: %s", self._path, error)
             return

@@ -28,6 +28,7 @@ class KernelLogReader(LineReader):
 
     def __init__(self, out: Output) -> None:
         super().__init__(out)
+        self._splitter = stamps.Splitter()
         self._messages: dict[str | None, Messages] = {}
         self._metas: dict[str | None, Meta] = {}
         self._anchors: dict[str | None, tuple[int, int]] = {}
@@ -58,7 +59,7 @@ class KernelLogReader(LineReader):
     def _read_line(self, text: str) -> None:
         if not (WORDS.search(text) or _ANCHOR.search(text)):
             return
-        line = stamps.split(text) or stamps.Line(text)
+        line = self._splitter.split(text)
         ts = self._time(line)
         messages = self._recall(self._messages, line.host, Messages)
         fault = messages.fault_in(line.text, ts or 0)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import orjson
 
+from rankwatch.producers.formats.base.bounded import keep
 from rankwatch.producers.formats.base.times import iso_time
-from rankwatch.producers.formats.telemetry.records import name, time_ns
+from rankwatch.producers.formats.telemetry.records import MAX_PROCESSES, name, time_ns
 from rankwatch.units import SECOND
 
 _NO_YEAR = 1972
@@ -30,6 +31,11 @@ _SYSLOG = re.compile(
 )
 _DMESG = re.compile(rf"{_LEVEL}(?:{_UPTIME}|\[?{_DATE}\]?)\s+(?P<text>.*)")
 _KMSG = re.compile(r"(?P<level>\d{1,4}),\d+,(?P<micros>\d{1,16})(?:,[^;]*)?;(?P<text>.*)")
+_OTHER_STAMP = re.compile(r"\[[^\]]{0,30}\d[:.]\d[^\]]{0,30}\] +(?P<text>.*)")
+"""As of `dmesg -H`, whose times are too coarse or relative."""
+_LABELLED = re.compile(r"(?!kernel:)(?P<host>[A-Za-z][\w.-]*): (?P<line>.*)")
+"""As pdsh and clush gather the lines of many hosts."""
+_CONTINUES = re.compile(r"NVRM: (?!Xid|GPU|The )")
 _INNER_UPTIME = re.compile(rf"{_UPTIME} *")
 
 
@@ -44,8 +50,35 @@ class Line(NamedTuple):
     """It says that it is the kernel's."""
 
 
+class Splitter:
+    """Of one log. Only the first line of a message has its time and its host."""
+
+    def __init__(self) -> None:
+        self._last: dict[str | None, Line] = {}
+
+    def split(self, text: str) -> Line:
+        label, rest = _unlabelled(text)
+        line = split(text)
+        if line is None and label in self._last and _CONTINUES.match(rest):
+            return self._last[label]._replace(text=rest)
+        return keep(self._last, label, line or Line(text), MAX_PROCESSES)
+
+
 def split(text: str) -> Line | None:
     """None for a line in no known form. Raises ValueError for a time that cannot be read."""
+    label, rest = _unlabelled(text)
+    line = _split(rest)
+    return line._replace(host=line.host or label) if line else None
+
+
+def _unlabelled(text: str) -> tuple[str | None, str]:
+    match = _LABELLED.match(text)
+    if match and match["host"] not in ("NVRM", "kern"):
+        return name(match["host"]), match["line"].lstrip()
+    return None, text
+
+
+def _split(text: str) -> Line | None:
     if text.startswith("{"):
         return _journal_record(text)
     if record := _KMSG.match(text):
@@ -58,8 +91,10 @@ def split(text: str) -> Line | None:
             message = message[inner.end() :]
         host = None if match["host"] in (None, "localhost") else name(match["host"])
         return _timed(match, Line(message, host, tagged=True))
-    match = _DMESG.match(text)
-    return _timed(match, Line(match["text"])) if match else None
+    if match := _DMESG.match(text):
+        return _timed(match, Line(match["text"]))
+    match = _OTHER_STAMP.match(text)
+    return Line(match["text"]) if match else None
 
 
 def is_syslog(text: str) -> bool:

@@ -76,6 +76,8 @@ def read(text, piece=1 << 20):
         (f"{LOCAL:%b %d %H:%M:%S}.000000 n1 kernel: {XID}", "n1"),
         (f"{LOCAL:%b %d %Y %H:%M:%S} n1 kernel: {XID}", "n1"),
         (f"[{LOCAL:%a %b %d %H:%M:%S %Y}] {XID}", None),
+        (f"n1: [{LOCAL:%a %b %d %H:%M:%S %Y}] {XID}", "n1"),
+        (f"alias: {PREFIX}{XID}", "n1"),
         (f"kern  :warn  : 2027-01-15T08:00:00,000000+00:00 {XID}", None),
         (f"[   10.000000] audit: type=1400 audit(1799999990.000:5): x\n[   20.0] {XID}", None),
     ],
@@ -100,7 +102,17 @@ def test_a_message_over_several_lines_and_the_uuid_of_each_hosts_gpu():
     assert found == [("n1", "off_the_bus", UUID), ("n2", "xid-79", None)]
 
 
-@pytest.mark.parametrize("stamp", ["[  20.5] ", "3,90,20500000,-;", "[  20.5] n1 kernel: ", ""])
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        "[  20.5] ",
+        "3,90,20500000,-;",
+        "[  20.5] n1 kernel: ",
+        "",
+        "[Jan15 08:00] ",
+        "[  +0.000012] ",
+    ],
+)
 def test_a_time_that_cannot_be_placed_is_a_counted_skip(stamp):
     decoder, faults = read(stamp + XID)
     assert not faults
@@ -180,3 +192,17 @@ def test_a_nodes_facts_reach_a_tailer_through_a_shared_folder(tmp_path):
     tailer.close()
     [chunk] = batch.chunks
     assert (batch.job, chunk.meta.node, chunk.events[0].code) == ("(node)", "n2", "xid-79")
+
+
+@pytest.mark.parametrize(
+    ("label", "stamp", "host"),
+    [("", PREFIX, "n1"), ("", f"[{LOCAL:%c}] ", None), ("n2: ", f"[{LOCAL:%c}] ", "n2")],
+)
+def test_the_later_lines_of_a_message_have_the_time_and_host_of_its_first(label, stamp, host):
+    lines = [
+        f"{stamp}NVRM: The NVIDIA GPU 0000:b3:00.0",
+        "    NVRM: (PCI ID: 10de:26b5) installed in this system has",
+        "    NVRM: fallen off the bus and is not responding to commands.",
+    ]
+    _, [(found, fault)] = read("\n".join(label + line for line in lines))
+    assert (found, fault.ts, fault.code, fault.pci) == (host, NOW, "off_the_bus", "0000:b3:00.0")
