@@ -26,18 +26,20 @@ _AMD = re.compile(rf"amdgpu {_PCI}: (?P<rest>.*)")
 _ADAPTER = re.compile(rf"(?:(?:mlx5_core|efa) {_PCI}|infiniband (?P<name>rdmap\w{{1,20}}|efa_\d+))")
 
 _Row = tuple[str, str, Effect, str, str]
-_CABLE, _FIRMWARE = "check its cable and its switch port", "reboot the node"
+_CABLE, _REBOOT = "check its cable and its switch port", "reboot the node"
 # fmt: off
 _AMD_FAULTS: tuple[_Row, ...] = (
     (r"(?<!\d)[1-9]\d* (?:new )?uncorrectable hardware errors|uncorrectable hardware error ?\(",
         "ecc_uncorrectable", "stops", "had an uncorrectable error", "reset the GPU"),
+    ("device lost from bus", "off_the_bus", "stops", "fell off the bus", _REBOOT),
     ("GPU reset begin", "amdgpu_reset", "stops", "was reset by its driver", "have the GPU checked"),
 )
 _ADAPTER_FAULTS: tuple[_Row, ...] = (
     ("device's health compromised",
-        "adapter_failed", "stops", "has firmware that stopped answering", _FIRMWARE),
+        "adapter_failed", "stops", "has firmware that stopped answering", _REBOOT),
     (r"Wait for completion \(polling\) timeout|didn't send any completion for admin cmd",
-        "adapter_failed", "stops", "has firmware that stopped answering", _FIRMWARE),
+        "adapter_failed", "stops", "has firmware that stopped answering", _REBOOT),
+    (r"Fatal error \d+ detected", "adapter_failed", "stops", "had a fatal error", _REBOOT),
     ("Cable unplugged", "cable_unplugged", "stops", "lost its cable", _CABLE),
     (r"Port module event\[error\]", "cable_error", "stops", "has a cable error", _CABLE),
     (r": Link down$", "link_down", "stops", "went down", _CABLE),
@@ -75,7 +77,7 @@ class Messages:
             self._last_gpu = pci, _FOLLOWING_LINES
         if pci and "fallen off the bus" in text:
             self._last_gpu = None
-            return Fault(ts, "off_the_bus", "gpu", "stops", "fell off the bus", _FIRMWARE, pci=pci)
+            return Fault(ts, "off_the_bus", "gpu", "stops", "fell off the bus", _REBOOT, pci=pci)
         return None
 
 

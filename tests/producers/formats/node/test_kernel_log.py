@@ -46,6 +46,8 @@ MESSAGES = {
     "mlx5_core 0000:0c:00.0: poll_health:1:(pid 0): device's health compromised": (
         "adapter_failed",
     ),
+    "mlx5_core 0000:0c:00.0: poll_health:8:(pid 0): Fatal error 1 detected": ("adapter_failed",),
+    "amdgpu 0000:c3:00.0: amdgpu: device lost from bus!": ("off_the_bus", "stops"),
     "mlx5_core 0000:0c:00.0 ib0: Link down": ("link_down",),
     "infiniband rdmap16s27: Wait for completion (polling) timeout": ("adapter_failed",),
     "amdgpu 0000:c3:00.0: amdgpu: GPU reset begin!": ("amdgpu_reset",),
