@@ -12,12 +12,13 @@ from pathlib import Path
 
 from rankwatch.hardware import KERNEL_LOG
 from rankwatch.limits import MAX_LINE_BYTES
-from rankwatch.producers.formats.base.bounded import keep
+from rankwatch.producers.formats.base.bounded import digest, keep
 from rankwatch.producers.formats.node import stamps
 from rankwatch.producers.formats.node.messages import WORDS, Messages
 from rankwatch.producers.formats.telemetry.records import name, plain
 from rankwatch.producers.identity import Identity
 from rankwatch.producers.node.feed import Feed
+from rankwatch.units import SECOND
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,8 @@ _EVERY_S = 0.2
 _READ_BYTES = 64 << 10
 _READS_AT_ONCE = 4096
 _OLD_BYTES = 4 << 20
+_ZONES_APART_NS = 26 * 3600 * SECOND
+"""A line that seems older than this is old, whatever its zone."""
 _ADVICE = {
     errno.EPERM: "run as root, or with CAP_SYSLOG; in a pod, the container must be privileged",
     errno.EACCES: "run as a user who may read it; /dev/kmsg also takes CAP_SYSLOG",
@@ -41,6 +44,7 @@ class KernelLog:
         self._is_old = True
         self._rest = b""
         self._trouble: int | None = None
+        self._stamps: dict[str, int] = {}
         self._splitter = stamps.Splitter()
         self._messages: dict[str | None, Messages] = {}
 
@@ -117,12 +121,27 @@ class KernelLog:
             return
         now_ns = time.time_ns()
         ts = None if self._is_old else now_ns
-        if line.ts is not None and (line.exact or self._is_old):
-            ts = stamps.with_year(line.ts, now_ns)
+        dated_ns = None if line.ts is None else stamps.with_year(line.ts, now_ns)
+        if dated_ns and (line.exact or self._is_old or now_ns - dated_ns > _ZONES_APART_NS):
+            ts = dated_ns
         messages = self._messages.get(line.host) or keep(self._messages, line.host, Messages())
         # Old records still tell which GPU has which address.
-        if (fault := messages.fault_in(line.text, ts or 0)) and ts is not None:
+        fault = messages.fault_in(line.text, ts or 0)
+        if fault and fault.effect != "none" and self._is_repeated(line, dated_ns or line.uptime_ns):
+            return
+        if fault and ts is not None:
             identity = self._identity
             here = line.host is None or identity.is_here(line.host)
             origin = identity.origin if here else identity.elsewhere
             self._feed.add(KERNEL_LOG, line.host or name(socket.gethostname()), origin, fault)
+
+    def _is_repeated(self, line: stamps.Line, stamp_ns: int | None) -> bool:
+        """A log that is written anew, as by `dmesg -T > FILE`, shows its old faults again."""
+        if stamp_ns is None:
+            return False
+        key = digest(line.host, line.text, line.ts is None)
+        slack_ns = 0 if line.ts is None or line.exact else SECOND  # `dmesg -T` rounds anew.
+        if key in self._stamps and stamp_ns <= self._stamps[key] + slack_ns:
+            return True
+        keep(self._stamps, key, stamp_ns)
+        return False

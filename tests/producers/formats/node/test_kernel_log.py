@@ -208,3 +208,32 @@ def test_the_later_lines_of_a_message_have_the_time_and_host_of_its_first(label,
     ]
     _, [(found, fault)] = read("\n".join(label + line for line in lines))
     assert (found, fault.ts, fault.code, fault.pci) == (host, NOW, "off_the_bus", "0000:b3:00.0")
+
+
+@pytest.mark.parametrize("form", ["[%c]", "[ %s.5]"])
+def test_a_log_that_is_written_anew_does_not_renew_its_faults(tmp_path, form):
+    def line(ago_s):
+        seconds = int(now) - ago_s
+        stamp = form.replace("%s", str(seconds % 10**8))
+        return f"{datetime.fromtimestamp(seconds):{stamp}} {XID}\n"
+
+    now = time.time()
+    (path := tmp_path / "dmesg").write_text(line(3000))
+    kernel, news = follow(path)
+    news()
+    path.write_text("")
+    assert not news()
+    path.write_text(line(3000))
+    assert not news()
+    path.write_text(line(3000) + line(0))
+    assert len(news()) == 1
+    kernel.close()
+
+
+def test_last_weeks_line_in_a_new_file_keeps_its_date(tmp_path):
+    kernel, news = follow(path := tmp_path / "dmesg")
+    assert not news()
+    then = int(time.time()) - 7 * 86_400
+    path.write_text(f"[{datetime.fromtimestamp(then):%c}] {XID}\n")
+    assert [fault.ts for fault in news()] == [then * SECOND]
+    kernel.close()
