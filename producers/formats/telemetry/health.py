@@ -16,6 +16,8 @@ from rankwatch.xids import xid_fault
 
 _COLLECTED_EVERY_NS = 30 * SECOND
 """An exporter of GPUs repeats its values for this long."""
+_ONE_SCRAPE_NS = SECOND // 10
+"""The lines of one answer may be stamped this far apart."""
 _REPEAT_NS = 20 * SECOND
 _BY_HEAT, _BY_HARDWARE = 0x20 | 0x40, 0x8 | 0x80
 """NVML's reasons for a lower clock. The power cap is not among them: it is normal under load."""
@@ -63,7 +65,8 @@ class Health:
         self.readings = 0
         """How many have named their GPU or port."""
         self._history = History()
-        self._first_ns: dict[tuple[str | None, ...], int] = {}
+        self._scraped_ns: dict[tuple[str | None, ...], tuple[int | None, int]] = {}
+        """The times of each GPU's last two scrapes."""
         self._throttled_ns: dict[tuple[str | None, ...], int] = {}
         """Until when a GPU counts as throttled, by gauge."""
         self._sent: dict[tuple[str | None, ...], Gauge] = {}
@@ -76,8 +79,9 @@ class Health:
             return []
         reading = _Reading(metric[0], sample.labels, sample.value, sample.ts or ts)
         self.readings += not sample.labels.keys().isdisjoint(_NAMES)
-        if reading.gpu not in self._first_ns:
-            keep(self._first_ns, reading.gpu, reading.ts)
+        _, last_ns = self._scraped_ns.get(reading.gpu, (None, None))
+        if last_ns is None or reading.ts - last_ns > _ONE_SCRAPE_NS:
+            keep(self._scraped_ns, reading.gpu, (last_ns, reading.ts))
         source = hardware.PORTS if metric[0].startswith("node_") else hardware.GPU_HEALTH
         events = _READERS[(metric.lastindex or 1) - 1](self, reading)
         return [Fact(source, reading.host, event) for event in events]
@@ -116,10 +120,11 @@ class Health:
     def _xid(self, reading: _Reading) -> Iterator[Event]:
         """The gauge is the last code, and some exporters leave it out until there is one."""
         before = self._history.note(reading.series, reading.value, reading.ts)
-        last, unread_ns = before or (0, 0)
-        is_first = before is None and reading.ts == self._first_ns.get(reading.gpu, reading.ts)
-        if reading.value not in (0, last) and not is_first:
-            yield _of_gpu(xid_fault(reading.ts, int(reading.value)), reading, unread_ns)
+        earlier_ns, _ = self._scraped_ns[reading.gpu]
+        if before is None and earlier_ns is not None:
+            before = 0, max(reading.ts - earlier_ns, 0)
+        if before and reading.value not in (0, before[0]):
+            yield _of_gpu(xid_fault(reading.ts, int(reading.value)), reading, before[1])
 
     def _health(self, reading: _Reading) -> Iterator[Event]:
         unread_ns = self._history.fall(reading.series, reading.value == 1, reading.ts)

@@ -108,3 +108,12 @@ def test_a_counter_with_a_rate_may_creep():
 def test_a_port_that_was_never_up_is_not_down():
     assert codes("node_infiniband_state_id", PORT, [1, 1, 4, 1, 1]) == ["", "", "", "link_down", ""]
     assert codes("gpu_health", AMD, [0, 1, 0]) == ["", "", "gpu_unhealthy"]
+
+
+@pytest.mark.parametrize(("later_ns", "within_s"), [(SECOND // 500, []), (3600 * SECOND, [3630])])
+def test_an_xid_that_appears_may_date_from_any_time_since_the_last_scrape(later_ns, within_s):
+    health = Health()
+    health.read(f"DCGM_FI_DEV_GPU_TEMP{{{NVIDIA}}} 60", SECOND)
+    health.read(f"DCGM_FI_DEV_GPU_TEMP{{{NVIDIA}}} 60", SECOND + later_ns)
+    found = health.read(f"DCGM_FI_DEV_XID_ERRORS{{{NVIDIA}}} 79", SECOND + later_ns)
+    assert [fact.event.within_ns // SECOND for fact in found] == within_s
