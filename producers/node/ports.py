@@ -30,19 +30,27 @@ class Ports:
             stopped.wait(every_s)
 
     def read(self, ts: int) -> None:
-        ports = sorted(self._folder.glob("*/ports/*"))
+        ports = _listed(self._folder, "*/ports/*")
         if self._found and not ports:
             log.warning("%s holds no network port; looking on", self._folder)
         self._found = bool(ports)
         host = self._origin.node or name(socket.gethostname())
         for folder in ports:
             port = name(f"{folder.parent.parent.name}/{folder.name}")
-            files = [path for path in folder.glob("*counters/*") if path.name in PORT_FILES]
+            files = [path for path in _listed(folder, "*counters/*") if path.name in PORT_FILES]
             for path in [folder / "state", *files]:
                 if (value := _number(path)) is not None:
                     counter = PORT_FILES.get(path.name)
                     for fault in port_faults(self._history, None, port, counter, value, ts):
                         self._feed.add(PORTS, host, self._origin, fault)
+
+
+def _listed(folder: Path, pattern: str) -> list[Path]:
+    """An adapter that is being reset takes its folders away in mid-listing."""
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
 
 
 def _number(path: Path) -> int | None:
