@@ -217,3 +217,38 @@ def test_a_fault_that_the_job_runs_on_from_is_information_and_few_ranks_are_read
     job.stall()
     job.wait(8)
     assert verdict(job) == UNEXPLAINED
+
+
+@pytest.mark.parametrize("neighbour", ["host-1", "host-2"])
+def test_a_lost_gpu_is_blamed_and_not_those_that_missed_it_first(neighbour):
+    job = on_gpus()
+    job.stall()
+    tell(job, neighbour, xid(job, 74, gpu=0))
+    job.wait(3)
+    tell(job, "host-1", xid(job, 79))
+    job.wait(8)
+    assert verdict(job) == ([3], ["node-1"], "infrastructure")
+
+
+@pytest.mark.parametrize(
+    ("after_s", "expected"), [(1, ([3], ["node-1"], "workload")), (40, UNEXPLAINED)]
+)
+def test_a_page_fault_long_into_a_hang_did_not_cause_it(after_s, expected):
+    job = on_gpus()
+    job.stall()
+    job.wait(after_s)
+    tell(job, "host-1", xid(job, 31))
+    job.wait(8)
+    assert verdict(job) == expected
+
+
+@pytest.mark.parametrize(("hot", "domain"), [([3], "infrastructure"), (range(8), "unknown")])
+def test_without_clocks_throttling_counts_only_if_the_peers_have_none(hot, domain):
+    job = on_gpus()
+    for _ in range(16):
+        job.pause(3, 0.5)
+    for rank in range(8):
+        gauge = Gauge(job.now, "throttled_by_heat", f"GPU-{uuid(rank)}", float(rank in hot))
+        tell(job, f"host-{rank // 2}", gauge)
+    job.pause(3, 0.5)
+    assert verdict(job) == ([3], ["node-1"], domain)

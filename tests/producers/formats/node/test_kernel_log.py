@@ -42,6 +42,8 @@ MESSAGES = {
     "mlx5_core 0000:0c:00.0: poll_health:1:(pid 0): device's health compromised": (
         "adapter_failed",
     ),
+    "mlx5_core 0000:0c:00.0: poll_health:8:(pid 0): Fatal error 1 detected": ("adapter_failed",),
+    "amdgpu 0000:c3:00.0: amdgpu: device lost from bus!": ("off_the_bus", "stops"),
     "mlx5_core 0000:0c:00.0 ib0: Link down": ("link_down",),
     "infiniband rdmap16s27: Wait for completion (polling) timeout": ("adapter_failed",),
     "amdgpu 0000:c3:00.0: amdgpu: GPU reset begin!": ("amdgpu_reset",),
@@ -72,6 +74,8 @@ def read(text, piece=1 << 20):
         (f"{LOCAL:%b %d %H:%M:%S}.000000 n1 kernel: {XID}", "n1"),
         (f"{LOCAL:%b %d %Y %H:%M:%S} n1 kernel: {XID}", "n1"),
         (f"[{LOCAL:%a %b %d %H:%M:%S %Y}] {XID}", None),
+        (f"n1: [{LOCAL:%a %b %d %H:%M:%S %Y}] {XID}", "n1"),
+        (f"alias: {PREFIX}{XID}", "n1"),
         (f"kern  :warn  : 2027-01-15T08:00:00,000000+00:00 {XID}", None),
         (f"[   10.000000] audit: type=1400 audit(1799999990.000:5): x\n[   20.0] {XID}", None),
     ],
@@ -96,7 +100,17 @@ def test_a_message_over_several_lines_and_the_uuid_of_each_hosts_gpu():
     assert found == [("n1", "off_the_bus", UUID), ("n2", "xid-79", None)]
 
 
-@pytest.mark.parametrize("stamp", ["[  20.5] ", "3,90,20500000,-;", "[  20.5] n1 kernel: ", ""])
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        "[  20.5] ",
+        "3,90,20500000,-;",
+        "[  20.5] n1 kernel: ",
+        "",
+        "[Jan15 08:00] ",
+        "[  +0.000012] ",
+    ],
+)
 def test_a_time_that_cannot_be_placed_is_a_counted_skip(stamp):
     decoder, faults = read(stamp + XID)
     assert not faults
@@ -166,3 +180,46 @@ def test_without_the_right_it_says_once_what_it_needs(tmp_path, monkeypatch, cap
         patch.setattr(os, "open", refuse)
         assert not news() + news()
     assert caplog.text.count("CAP_SYSLOG") == 1
+
+
+@pytest.mark.parametrize(
+    ("label", "stamp", "host"),
+    [("", PREFIX, "n1"), ("", f"[{LOCAL:%c}] ", None), ("n2: ", f"[{LOCAL:%c}] ", "n2")],
+)
+def test_the_later_lines_of_a_message_have_the_time_and_host_of_its_first(label, stamp, host):
+    lines = [
+        f"{stamp}NVRM: The NVIDIA GPU 0000:b3:00.0",
+        "    NVRM: (PCI ID: 10de:26b5) installed in this system has",
+        "    NVRM: fallen off the bus and is not responding to commands.",
+    ]
+    _, [(found, fault)] = read("\n".join(label + line for line in lines))
+    assert (found, fault.ts, fault.code, fault.pci) == (host, NOW, "off_the_bus", "0000:b3:00.0")
+
+
+@pytest.mark.parametrize("form", ["[%c]", "[ %s.5]"])
+def test_a_log_that_is_written_anew_does_not_renew_its_faults(tmp_path, form):
+    def line(ago_s):
+        seconds = int(now) - ago_s
+        stamp = form.replace("%s", str(seconds % 10**8))
+        return f"{datetime.fromtimestamp(seconds):{stamp}} {XID}\n"
+
+    now = time.time()
+    (path := tmp_path / "dmesg").write_text(line(3000))
+    kernel, news = follow(path)
+    news()
+    path.write_text("")
+    assert not news()
+    path.write_text(line(3000))
+    assert not news()
+    path.write_text(line(3000) + line(0))
+    assert len(news()) == 1
+    kernel.close()
+
+
+def test_last_weeks_line_in_a_new_file_keeps_its_date(tmp_path):
+    kernel, news = follow(path := tmp_path / "dmesg")
+    assert not news()
+    then = int(time.time()) - 7 * 86_400
+    path.write_text(f"[{datetime.fromtimestamp(then):%c}] {XID}\n")
+    assert [fault.ts for fault in news()] == [then * SECOND]
+    kernel.close()
