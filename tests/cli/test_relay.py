@@ -31,3 +31,34 @@ def test_one_task_of_a_node_sends_and_only_the_same_attempt_elsewhere_hears(tmp_
         for sender in senders:
             sender.close()
     wait_until(lambda: not list(folder.iterdir()))
+
+
+def test_facts_outlast_a_folder_that_cannot_be_written_and_each_trouble_is_said_once(
+    tmp_path, monkeypatch
+):
+    said = []
+    monkeypatch.setattr(relay, "say", said.append)
+    log = tmp_path / "kernel.log"
+    stamp = f"2026-01-01T00:00:00+0000 {socket.gethostname()}"
+    log.write_text(f"{stamp} kernel: NVRM: Xid (PCI:0000:3b:00): 79, lost\n")
+    run = Run(tmp_path, {}, folder_time(tmp_path) - 1)
+    facts, judge = relay._folder(run, LAUNCH), relay.Receiver(run, LAUNCH)
+    assert (judge.read(), said) == ([], [])
+    facts.touch()
+    sender = relay.Sender(run, LAUNCH, Settings(kernel_log=str(log)))
+    try:
+        wait_until(lambda: said)
+        assert judge.read() == judge.read() == []
+        facts.unlink()
+        wait_until(lambda: any(path.stat().st_size for path in facts.glob("*")))
+        monkeypatch.setattr(relay, "_this_host", lambda: "the judge's")
+        (facts / "torn").write_bytes(b"AAAA\nA\n")
+        (batch,) = wait_until(judge.read)
+        assert [event.code for event in batch.chunks[0].events] == ["xid-79"]
+    finally:
+        sender.close()
+    assert [text.rpartition(": ")[2] for text in said] == [
+        "File exists",
+        "Not a directory",
+        "a line is damaged, or from another release of rankwatch",
+    ]
