@@ -1,6 +1,5 @@
 """Drains a faulty node, and requeues a job, where Slurm confirms what the traces say."""
 
-import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -126,4 +125,4 @@ def _taken(node: slurm.Node) -> str:
 
 
 def _mark(action: Action) -> str:
-    return f"rankwatch {hashlib.sha256(ascii(action.id).encode()).hexdigest()[:8]}:"
+    return f"rankwatch {action.id}:"

@@ -1,6 +1,8 @@
 """What reaches Slurm's commands. tests/heavy/test_slurm_repair.py uses the real ones."""
 
 import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -50,3 +52,11 @@ def test_only_a_passing_failure_is_worth_another_try(scontrol, monkeypatch, says
     with pytest.raises(ServiceError, match=says) as caught:
         asyncio.run(slurm_client.drain("n1", "why"))
     assert isinstance(caught.value, RefusedError) == is_final
+
+
+def test_the_reason_of_a_drain_holds_the_id_that_undoes_it(scontrol, monkeypatch):
+    nodes = {"n1": slurm_client.Node("n1", "n1", "idle", "")}
+    monkeypatch.setattr(slurm_client, "nodes", AsyncMock(return_value=nodes))
+    action = SimpleNamespace(id="5f0c11aa72d3", target="n1")
+    asyncio.run(slurm.Drain().act(action, SimpleNamespace(kind="hang", job="a-1", hardware=[])))
+    assert "Reason=rankwatch 5f0c11aa72d3: hang in job a-1\n" in scontrol.read_text()
