@@ -6,8 +6,6 @@ import os
 import time
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from rankwatch.batches import Batch
 from rankwatch.cli import live
 from rankwatch.cli.render.terminal import print_change
@@ -16,7 +14,7 @@ from rankwatch.cli.supervise.election import Election
 from rankwatch.cli.supervise.orders import Orders
 from rankwatch.cli.supervise.processes import say
 from rankwatch.cli.supervise.relay import Receiver
-from rankwatch.cli.supervise.stopping import Stopping
+from rankwatch.cli.supervise.stopping import Stopping, without_restarts
 from rankwatch.cli.supervise.traces import Links, OwnTraces, Run
 from rankwatch.incidents import Change
 from rankwatch.lifecycle import ENDED_STATES
@@ -49,9 +47,8 @@ class Judging:
     ) -> None:
         """With `orders`, a job that hangs is stopped."""
         self._stopping = orders and Stopping(run, settings, orders, channel)
-        if orders:  # A requeue would end the job before its evidence is saved.
-            kinds = tuple(kind for kind in settings.action_kinds if kind != slurm.Requeue.kind)
-            settings = replace(settings, act=kinds)
+        if orders:
+            settings = without_restarts(settings)
         self._running: live.Running | None = None
         self._receiver = Receiver(run, traces.launches[0])
         self._relayed: list[Batch] = []

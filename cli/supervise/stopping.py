@@ -17,6 +17,7 @@ from rankwatch.incidents import Action, Change, Incident
 from rankwatch.lifecycle import Kind, State
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
+from rankwatch.sinks.actions.kinds import RESTARTS
 from rankwatch.sinks.actions.rules import is_dry
 from rankwatch.sinks.redis.history import Recording, sample
 from rankwatch.sinks.redis.ledger import Record, action_id
@@ -40,6 +41,14 @@ def overdue(status: JobStatus, rules: Rules) -> Incident | None:
         if holds and long and incident.severity == "critical":
             return incident
     return None
+
+
+def without_restarts(settings: Settings) -> Settings:
+    """Such an action would end the job before its evidence is saved."""
+    for kind in settings.action_kinds:
+        if kind in RESTARTS:
+            _say(f"the action {kind} is off, since --on-hang stop ends a hung job itself")
+    return replace(settings, act=tuple(k for k in settings.action_kinds if k not in RESTARTS))
 
 
 class Stopping:
@@ -92,11 +101,7 @@ class Stopping:
 
     async def _stop(self, running: Running, incident: Incident, paths: list[str]) -> None:
         job = incident.job
-        if await _is_silenced(running, job):
-            if self._spared != incident.id:
-                _say(f"job {job} is not stopped while it is silenced")
-            self._spared = incident.id
-            self._handled.discard(incident.id)
+        if await self._spare_if_silenced(running, incident):
             return
         report = self._reports[job][0]
         held = duration(report.status.updated_ns - incident.started_ns)
@@ -115,6 +120,8 @@ class Stopping:
         for part, reason in dict(evidence.missing).items():
             _say(f"the evidence is not whole: {part}: {reason}")
         await running.engine.settle()  # A faulty node is drained before the next attempt is placed.
+        if await self._spare_if_silenced(running, incident):  # Somebody may have read the alert.
+            return
         latest = self._due(running, job)
         if latest is None or latest.id != incident.id:
             self._handled.discard(incident.id)
@@ -127,6 +134,23 @@ class Stopping:
         if evidence.folder:
             with contextlib.suppress(OSError, ValueError):
                 evidence.write_incident(latest)
+
+    async def _spare_if_silenced(self, running: Running, incident: Incident) -> bool:
+        """While Redis is down, a job is spared only if it was silenced at the last look."""
+        job, was_spared = incident.job, self._spared == incident.id
+        try:
+            silences = await asyncio.wait_for(running.silences.active(), _RECORD_S)
+            is_silenced = any(silence.matches(job) for silence in silences)
+        except (RankwatchError, asyncio.TimeoutError) as error:
+            is_silenced = was_spared
+            if not was_spared:
+                _say(f"cannot tell if job {job} is silenced: {_reason(error)}")
+        self._spared = incident.id if is_silenced else None
+        if is_silenced:
+            self._handled.discard(incident.id)
+            if not was_spared:
+                _say(f"job {job} is not stopped while it is silenced")
+        return is_silenced
 
     def _code(self) -> tuple[int, str]:
         most = self._settings.act_max_restarts
@@ -179,16 +203,12 @@ class Stopping:
         steps = running.notices.announce(record), enter()
         waits = (asyncio.wait_for(step, _RECORD_S) for step in steps)
         for error in filter(None, await asyncio.gather(*waits, return_exceptions=True)):
-            _say(f"the stop is not fully recorded: {str(error) or 'Redis does not answer'}")
+            _say(f"the stop is not fully recorded: {_reason(error)}")
         return incident
 
 
-async def _is_silenced(running: Running, job: str) -> bool:
-    try:
-        silences = await asyncio.wait_for(running.silences.active(), _RECORD_S)
-    except (RankwatchError, asyncio.TimeoutError):
-        return False
-    return any(silence.matches(job) for silence in silences)
+def _reason(error: BaseException) -> str:
+    return str(error) or "Redis does not answer"
 
 
 def _uncounted(error: OSError) -> tuple[int, str]:

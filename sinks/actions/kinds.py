@@ -15,6 +15,8 @@ KINDS = {
     "rankwatch.sinks.actions.slurm": ("drain", "requeue"),
 }
 """Each module has `actuators(settings)`. It loads on demand, since it may need an extra."""
+RESTARTS = ("evict", "requeue")
+"""The kinds whose scope is `restart`."""
 
 
 def configured_actuators(settings: Settings) -> list[Actuator]:

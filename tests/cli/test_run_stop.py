@@ -6,17 +6,20 @@ import re
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import orjson
 import pytest
 from msgspec.structs import replace
 
 from lab.processes import wait_until
-from rankwatch.cli.supervise import evidence, processes
+from rankwatch.cli.supervise import evidence, processes, stopping
 from rankwatch.cli.supervise.orders import Orders, Restarts
 from rankwatch.cli.supervise.stopping import overdue
 from rankwatch.cli.supervise.traces import Run, folder_time
-from rankwatch.incidents import Incident
+from rankwatch.errors import ServiceError
+from rankwatch.incidents import Change, Incident
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.sinks.redis.connection import connect
@@ -146,10 +149,52 @@ def test_only_a_fault_that_has_held_the_job_long_enough_stops_it(of_incident, of
 
 
 class Supervisor:
-    stop_code = None
+    stop_code = ended_at = None
 
     def stop(self, code):
         self.stop_code = code
+
+
+SILENCE = [SimpleNamespace(matches=lambda job: True)]
+DOWN = ServiceError("Redis is down")
+
+
+@pytest.mark.parametrize(
+    ("looks", "code", "words"),
+    [
+        ([[], SILENCE], None, "while it is silenced"),
+        ([SILENCE, DOWN, DOWN], None, "while it is silenced"),
+        ([SILENCE, [], DOWN], 75, "cannot tell if job ../llama is silenced: Redis is down"),
+    ],
+    ids=["silenced while the evidence is saved", "Redis fails in a silence", "and after it"],
+)
+def test_the_last_known_silence_holds_a_stop_back(tmp_path, monkeypatch, looks, code, words):
+    said, supervisor, run = [], Supervisor(), Run(tmp_path, {}, 0)
+    monkeypatch.setattr(stopping, "say", said.append)
+    monkeypatch.setattr(stopping, "_FRESH_S", 600)
+    monkeypatch.setattr(evidence.Evidence, "save", lambda *_: None)
+    running = AsyncMock(rules_for=lambda job: Rules(critical_after_s=60))
+    running.silences.active.side_effect = looks
+    judge = stopping.Stopping(run, Settings(), Orders(run, [], supervisor), supervisor)
+    judge.on_change(Change("open", HANG, 1, announce=True))
+    judge.on_report(JobReport(HUNG, []))
+
+    async def main():
+        while running.silences.active.await_count < len(looks) and not supervisor.stop_code:
+            judge.tick(running, [])
+            await judge._task
+
+    asyncio.run(main())
+    assert (supervisor.stop_code, running.silences.active.await_count) == (code, len(looks))
+    assert sum(words in text for text in said) == 1
+
+
+def test_no_other_restart_comes_before_the_evidence(monkeypatch):
+    said = []
+    monkeypatch.setattr(stopping, "say", said.append)
+    settings = stopping.without_restarts(Settings(act=("event", "evict", "drain", "requeue")))
+    assert settings.action_kinds == ["event", "drain"]
+    assert [text.split()[2] for text in said] == ["evict", "requeue"]
 
 
 @pytest.mark.parametrize(
