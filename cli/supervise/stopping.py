@@ -14,7 +14,7 @@ from rankwatch.cli.supervise.processes import say
 from rankwatch.cli.supervise.traces import Run
 from rankwatch.errors import RankwatchError
 from rankwatch.incidents import Action, Change, Incident
-from rankwatch.lifecycle import Kind, State
+from rankwatch.lifecycle import Cause, Kind, State
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.sinks.actions.kinds import RESTARTS
@@ -58,6 +58,8 @@ class Stopping:
         self._reports: dict[str, tuple[JobReport, float]] = {}
         self._recordings: dict[str, Recording] = {}
         self._revisions: dict[str, int] = {}
+        self._overran_ns: dict[str, int] = {}
+        """When each pause was first seen to be over its budget."""
         self._handled: set[str] = set()
         self._spared: str | None = None
         self._task: asyncio.Task[None] | None = None
@@ -71,6 +73,9 @@ class Stopping:
     def on_report(self, report: JobReport) -> None:
         status = report.status
         self._reports[status.job] = report, time.monotonic()
+        for incident in status.incidents:
+            if incident.cause == Cause.PHASE_OVERRUN:
+                self._overran_ns.setdefault(incident.id, status.updated_ns)
         recording = self._recordings.setdefault(status.job, Recording())
         if recording.is_due(status.updated_ns):
             recording.add(sample(report))
@@ -96,8 +101,14 @@ class Stopping:
         over = self._channel.stop_code or self._channel.ended_at is not None
         if over or time.monotonic() - heard > _FRESH_S:
             return None
-        incident = overdue(report.status, running.rules_for(job))
-        return incident if incident and incident.id in self._revisions else None
+        rules = running.rules_for(job)
+        incident = overdue(report.status, rules)
+        if incident is None or incident.id not in self._revisions:
+            return None
+        # Such a job may be healthy, and its owner has only now been told.
+        since_ns = self._overran_ns.get(incident.id, incident.started_ns)
+        is_early = report.status.updated_ns - since_ns < to_ns(rules.critical_after_s)
+        return None if is_early else incident
 
     async def _stop(self, running: Running, incident: Incident, paths: list[str]) -> None:
         job = incident.job

@@ -189,6 +189,20 @@ def test_the_last_known_silence_holds_a_stop_back(tmp_path, monkeypatch, looks, 
     assert sum(words in text for text in said) == 1
 
 
+def test_a_pause_over_its_budget_is_not_stopped_as_soon_as_it_is_announced(tmp_path, monkeypatch):
+    monkeypatch.setattr(stopping, "_FRESH_S", 600)
+    supervisor, run = Supervisor(), Run(tmp_path, {}, 0)
+    running = SimpleNamespace(rules_for=lambda job: Rules(critical_after_s=60))
+    judge = stopping.Stopping(run, Settings(), Orders(run, [], supervisor), supervisor)
+    overrun = replace(HANG, cause="phase_overrun")
+    judge.on_change(Change("open", overrun, 1, announce=True))
+    for age_s, due in ((480, None), (539, None), (540, overrun)):
+        judge.on_report(
+            JobReport(replace(HUNG, incidents=[overrun], updated_ns=age_s * SECOND), [])
+        )
+        assert judge._due(running, HANG.job) == due
+
+
 def test_no_other_restart_comes_before_the_evidence(monkeypatch):
     said = []
     monkeypatch.setattr(stopping, "say", said.append)
