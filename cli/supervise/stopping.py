@@ -14,9 +14,10 @@ from rankwatch.cli.supervise.processes import say
 from rankwatch.cli.supervise.traces import Run
 from rankwatch.errors import RankwatchError
 from rankwatch.incidents import Action, Change, Incident
-from rankwatch.lifecycle import Kind, State
+from rankwatch.lifecycle import Cause, Kind, State
 from rankwatch.rules import Rules
 from rankwatch.settings import Settings
+from rankwatch.sinks.actions.kinds import RESTARTS
 from rankwatch.sinks.actions.rules import is_dry
 from rankwatch.sinks.redis.history import Recording, sample
 from rankwatch.sinks.redis.ledger import Record, action_id
@@ -42,6 +43,14 @@ def overdue(status: JobStatus, rules: Rules) -> Incident | None:
     return None
 
 
+def without_restarts(settings: Settings) -> Settings:
+    """Such an action would end the job before its evidence is saved."""
+    for kind in settings.action_kinds:
+        if kind in RESTARTS:
+            _say(f"the action {kind} is off, since --on-hang stop ends a hung job itself")
+    return replace(settings, act=tuple(k for k in settings.action_kinds if k not in RESTARTS))
+
+
 class Stopping:
     def __init__(self, run: Run, settings: Settings, orders: Orders, channel: Channel) -> None:
         self._run, self._settings, self._orders, self._channel = run, settings, orders, channel
@@ -49,6 +58,8 @@ class Stopping:
         self._reports: dict[str, tuple[JobReport, float]] = {}
         self._recordings: dict[str, Recording] = {}
         self._revisions: dict[str, int] = {}
+        self._overran_ns: dict[str, int] = {}
+        """When each pause was first seen to be over its budget."""
         self._handled: set[str] = set()
         self._spared: str | None = None
         self._task: asyncio.Task[None] | None = None
@@ -62,6 +73,9 @@ class Stopping:
     def on_report(self, report: JobReport) -> None:
         status = report.status
         self._reports[status.job] = report, time.monotonic()
+        for incident in status.incidents:
+            if incident.cause == Cause.PHASE_OVERRUN:
+                self._overran_ns.setdefault(incident.id, status.updated_ns)
         recording = self._recordings.setdefault(status.job, Recording())
         if recording.is_due(status.updated_ns):
             recording.add(sample(report))
@@ -87,16 +101,18 @@ class Stopping:
         over = self._channel.stop_code or self._channel.ended_at is not None
         if over or time.monotonic() - heard > _FRESH_S:
             return None
-        incident = overdue(report.status, running.rules_for(job))
-        return incident if incident and incident.id in self._revisions else None
+        rules = running.rules_for(job)
+        incident = overdue(report.status, rules)
+        if incident is None or incident.id not in self._revisions:
+            return None
+        # Such a job may be healthy, and its owner has only now been told.
+        since_ns = self._overran_ns.get(incident.id, incident.started_ns)
+        is_early = report.status.updated_ns - since_ns < to_ns(rules.critical_after_s)
+        return None if is_early else incident
 
     async def _stop(self, running: Running, incident: Incident, paths: list[str]) -> None:
         job = incident.job
-        if await _is_silenced(running, job):
-            if self._spared != incident.id:
-                _say(f"job {job} is not stopped while it is silenced")
-            self._spared = incident.id
-            self._handled.discard(incident.id)
+        if await self._spare_if_silenced(running, incident):
             return
         report = self._reports[job][0]
         held = duration(report.status.updated_ns - incident.started_ns)
@@ -115,6 +131,8 @@ class Stopping:
         for part, reason in dict(evidence.missing).items():
             _say(f"the evidence is not whole: {part}: {reason}")
         await running.engine.settle()  # A faulty node is drained before the next attempt is placed.
+        if await self._spare_if_silenced(running, incident):  # Somebody may have read the alert.
+            return
         latest = self._due(running, job)
         if latest is None or latest.id != incident.id:
             self._handled.discard(incident.id)
@@ -127,6 +145,23 @@ class Stopping:
         if evidence.folder:
             with contextlib.suppress(OSError, ValueError):
                 evidence.write_incident(latest)
+
+    async def _spare_if_silenced(self, running: Running, incident: Incident) -> bool:
+        """While Redis is down, a job is spared only if it was silenced at the last look."""
+        job, was_spared = incident.job, self._spared == incident.id
+        try:
+            silences = await asyncio.wait_for(running.silences.active(), _RECORD_S)
+            is_silenced = any(silence.matches(job) for silence in silences)
+        except (RankwatchError, asyncio.TimeoutError) as error:
+            is_silenced = was_spared
+            if not was_spared:
+                _say(f"cannot tell if job {job} is silenced: {_reason(error)}")
+        self._spared = incident.id if is_silenced else None
+        if is_silenced:
+            self._handled.discard(incident.id)
+            if not was_spared:
+                _say(f"job {job} is not stopped while it is silenced")
+        return is_silenced
 
     def _code(self) -> tuple[int, str]:
         most = self._settings.act_max_restarts
@@ -179,16 +214,12 @@ class Stopping:
         steps = running.notices.announce(record), enter()
         waits = (asyncio.wait_for(step, _RECORD_S) for step in steps)
         for error in filter(None, await asyncio.gather(*waits, return_exceptions=True)):
-            _say(f"the stop is not fully recorded: {str(error) or 'Redis does not answer'}")
+            _say(f"the stop is not fully recorded: {_reason(error)}")
         return incident
 
 
-async def _is_silenced(running: Running, job: str) -> bool:
-    try:
-        silences = await asyncio.wait_for(running.silences.active(), _RECORD_S)
-    except (RankwatchError, asyncio.TimeoutError):
-        return False
-    return any(silence.matches(job) for silence in silences)
+def _reason(error: BaseException) -> str:
+    return str(error) or "Redis does not answer"
 
 
 def _uncounted(error: OSError) -> tuple[int, str]:
