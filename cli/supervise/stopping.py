@@ -19,6 +19,7 @@ from rankwatch.rules import Rules
 from rankwatch.settings import Settings
 from rankwatch.sinks.actions.kinds import RESTARTS
 from rankwatch.sinks.actions.rules import is_dry
+from rankwatch.sinks.delivery.troubles import without_secrets
 from rankwatch.sinks.redis.history import Recording, sample
 from rankwatch.sinks.redis.ledger import Record, action_id
 from rankwatch.status import JobReport, JobStatus
@@ -88,6 +89,7 @@ class Stopping:
             if (incident := self._due(running, job)) and incident.id not in self._handled:
                 self._handled.add(incident.id)
                 self._task = asyncio.create_task(self._stop(running, incident, paths))
+                self._task.add_done_callback(_say_if_failed)
                 return
 
     async def close(self) -> None:
@@ -228,3 +230,8 @@ def _uncounted(error: OSError) -> tuple[int, str]:
 
 def _say(text: str) -> None:
     say(printable(text))
+
+
+def _say_if_failed(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        _say(f"the stop has failed: {without_secrets(error)}")
