@@ -233,5 +233,5 @@ def _say(text: str) -> None:
 
 
 def _say_if_failed(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
+    if not task.cancelled() and isinstance(error := task.exception(), Exception):
         _say(f"the stop has failed: {without_secrets(error)}")
