@@ -25,6 +25,8 @@ from rankwatch.streams.tables.arrays import Ints, leading
 _MOST_EVENTS = 8192
 _MOST_SPANS = 64
 """Of those begun in a stretch, and of those open before it. Each costs a pass over the ends."""
+_FEW_KINDS, _EVENTS_PER_KIND = 16, 8
+"""Each further kind of call, as where sizes vary, costs a stretch as much as so many events."""
 _NO_CALLS = np.empty((SEQ + 1, 0), np.int64)
 _PLACE = itemgetter(0)
 
@@ -40,19 +42,20 @@ def join_events(process: ProcessState, events: list[Event]) -> None:
 def join_calls(process: ProcessState, calls: Calls) -> None:
     applied = start = 0
     stop = len(calls)
-    while stop - start >= _worth_it(process):
+    fewest = FEWEST_EVENTS + _EVENTS_PER_KIND * max(0, len(calls.kinds) - _FEW_KINDS)
+    while stop - start >= _worth_it(process, fewest):
         if applied < start:
             process.apply(calls.events(applied, start))
         applied = _Stretch(process, calls, start, min(stop, start + _MOST_EVENTS)).join()
         # After a short stretch the next is likely short too, and not worth trying at once.
-        start = applied + (1 if applied - start >= FEWEST_EVENTS // 2 else FEWEST_EVENTS)
+        start = applied + (1 if applied - start >= fewest // 2 else fewest)
     if applied < stop:
         process.apply(calls.events(applied, stop))
 
 
-def _worth_it(process: ProcessState) -> int:
+def _worth_it(process: ProcessState, fewest: int) -> int:
     """The fewest events that are joined faster on arrays, where each open call takes a row."""
-    return FEWEST_EVENTS + len(process.calls)
+    return fewest + len(process.calls)
 
 
 class _Stretch:

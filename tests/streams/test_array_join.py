@@ -28,7 +28,7 @@ def on_arrays(monkeypatch):
     monkeypatch.setattr(columns, "FEWEST_EVENTS", 4)
     monkeypatch.setattr(columns, "_MOST_SPANS", 4)
     monkeypatch.setattr(stretch, "FEWEST_EVENTS", 4)
-    monkeypatch.setattr(stretch, "_worth_it", lambda process: 2)
+    monkeypatch.setattr(stretch, "_worth_it", lambda process, fewest: 2)
     return counting(monkeypatch)
 
 
@@ -252,3 +252,13 @@ def test_damaged_columns_are_refused(damage):
     damage(chunk.columns.begins)
     with pytest.raises(FormatError):
         Joiner().apply(BATCHES.decode(BATCHES.encode(Batch("job", "host", [chunk]))), 0)
+
+
+def test_calls_that_all_differ_in_size_are_not_tried_on_arrays_again_and_again(monkeypatch):
+    calls = [Begin(n, n, "coll", "all_to_all", "world", n, bytes=n) for n in range(2000)]
+    events = [event for call in calls for event in (call, End(call.ts, call.id))]
+    chunks = [Chunk(Meta(0, 1, 0, proc="p"), "file", 0, events)]
+    tries = counting(monkeypatch)
+
+    assert spelled(array_join(chunks)) == spelled(one_by_one(chunks))
+    assert len(tries) <= 1

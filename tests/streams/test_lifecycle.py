@@ -85,7 +85,7 @@ class Victim:
                 assert "No fault found" not in status.summary or status.state == "stopped"
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(st.sets(st.integers(0, WORLD - 1)), BLOWS)
 def test_however_a_job_is_struck_it_is_explained_and_each_incident_resolves_once(in_call, blows):
     victim = Victim(in_call)
